@@ -8,12 +8,12 @@ import uvloop
 
 from benchmarks.figures import judge, p99, run, show
 from benchmarks.stage import staged
-from gpubus import subjects
-from gpubus.bus import connect
-from gpubus.events import Command, Outcome
+from gpubus.base.settings import BusSettings
+from gpubus.bus.connection import connect
 from gpubus.kube.client import STRATEGIC_PATCH
 from gpubus.kube.objects import Node, find_condition
-from gpubus.settings import BusSettings
+from gpubus.protocol import subjects
+from gpubus.protocol.agent import Command, Outcome
 
 FAULTS_PER_ROUND = 150
 

@@ -11,11 +11,11 @@ import time
 
 from benchmarks.figures import alternating, judge, p99, run, show
 from benchmarks.workload import CARD_MIB, CARDS_PER_NODE, demanding_pod, fleet
-from gpubus.pods.record import Record
-from gpubus_allocator.admission import read_supported
-from gpubus_allocator.placement.applicant import make_applicant, make_booking
+from gpubus.pods.assignment import Assignment
+from gpubus_allocator.admission.rules import read_supported
+from gpubus_allocator.ledger.entries import make_booking, make_candidate
 from gpubus_allocator.placement.place import decide, fit_node
-from tests.allocator.builders import DEFAULTS, VOCABULARY, make_ledger, pod, typed
+from tests.allocator.builders import DEFAULTS, NAMES, make_ledger, pod, typed
 
 PODS_PER_NODE = 20
 FULL = 0.9
@@ -25,7 +25,7 @@ DECISIONS = 2000
 
 def read(manifest):
     made = typed(manifest)
-    return made, make_applicant(made, read_supported(made, VOCABULARY))
+    return made, make_candidate(made, read_supported(made, NAMES))
 
 
 def filled(nodes, rng):
@@ -43,11 +43,9 @@ def filled(nodes, rng):
                     "mib": max(1, int(used_mib / tenants)),
                     "cores": rng.choice([0, 10, 20, 30]),
                 }
-                made, applicant = read(pod(f"t{len(pods)}", annotations=pin, cpu=1, gpu=1, **sizes))
-                record = fit_node(ledger, state, applicant, DEFAULTS.policies)
-                ledger.book(
-                    record.uid, make_booking(made, state.name, record.containers, VOCABULARY)
-                )
+                made, candidate = read(pod(f"t{len(pods)}", annotations=pin, cpu=1, gpu=1, **sizes))
+                record = fit_node(ledger, state, candidate, DEFAULTS.policies)
+                ledger.book(record.uid, make_booking(made, state.name, record.containers, NAMES))
                 pods[record.uid] = made, record
     return ledger, pods
 
@@ -56,14 +54,12 @@ def decisions_ms(ledger, rng):
     samples, placed = [], []
     ledger.refresh_indexes()
     for number in range(DECISIONS):
-        made, applicant = read(demanding_pod(rng, f"p{number}"))
+        made, candidate = read(demanding_pod(rng, f"p{number}"))
         began = time.thread_time()
-        outcome = decide(ledger, applicant, DEFAULTS.policies)
+        outcome = decide(ledger, candidate, DEFAULTS.policies)
         samples.append((time.thread_time() - began) * 1e3)
-        if isinstance(outcome, Record):
-            ledger.book(
-                outcome.uid, make_booking(made, outcome.node, outcome.containers, VOCABULARY)
-            )
+        if isinstance(outcome, Assignment):
+            ledger.book(outcome.uid, make_booking(made, outcome.node, outcome.containers, NAMES))
             placed.append(outcome.uid)
         if len(placed) > 20:
             ledger.release(placed.pop(rng.randrange(len(placed))))

@@ -7,8 +7,8 @@ import random
 
 from benchmarks.figures import run, show
 from benchmarks.workload import CARD_MIB, CARDS_PER_NODE, fleet, mixed_pod
-from gpubus_allocator.offline import plan_one
 from gpubus_allocator.placement.place import Policies
+from gpubus_allocator.scheduling.plan import plan_one
 from tests.allocator.builders import DEFAULTS, make_ledger, typed
 
 NODES = 100

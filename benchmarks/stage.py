@@ -11,17 +11,17 @@ from pathlib import Path
 import msgspec
 
 from benchmarks.workload import CARD_MIB, CARDS_PER_NODE, fleet
-from gpubus.bus import connect
+from gpubus.base.settings import BusSettings
+from gpubus.bus.connection import connect
+from gpubus.bus.fleet_view import FleetView
 from gpubus.kube.client import connect_kube
 from gpubus.kube.objects import Object, Pod
 from gpubus.kube.watch import Watch
+from gpubus.pods.assignment import card_uses, read_assignment
 from gpubus.pods.demand import pod_demand
-from gpubus.pods.record import card_claims, read_record
-from gpubus.settings import BusSettings
-from gpubus.view import FleetView
-from gpubus_allocator.admission import admit
-from gpubus_allocator.placement.quotas import Quotas
-from tests.allocator.builders import VOCABULARY, inventories, typed, write_fleet
+from gpubus_allocator.admission.rules import admit
+from gpubus_allocator.ledger.quotas import Quotas
+from tests.allocator.builders import NAMES, inventories, typed, write_fleet
 from tests.rig import Gpubus, NatsServer, Process, eventually, free_port, port_open
 from tests.rig.cluster import Cluster
 from tests.rig.nats import nats_program
@@ -124,7 +124,7 @@ class Stage:
         for pod in pods:
             counts[pod.spec.node_name] += pod_demand(pod).get("nvidia.com/gpu", 0)
             for uuid, claim in (
-                card_claims(pod, read_record(pod).containers).items() if annotated else ()
+                card_uses(pod, read_assignment(pod).containers).items() if annotated else ()
             ):
                 memory_mib[uuid] += claim.memory_mib
                 cores[uuid] += claim.cores
@@ -157,7 +157,7 @@ async def staged(nodes):
 
 def as_admitted(manifest, scheduler="gpubus"):
     """The pod as our webhook would have stored it."""
-    spec = admit(typed(manifest), VOCABULARY, Quotas(VOCABULARY)).spec
+    spec = admit(typed(manifest), NAMES, Quotas(NAMES)).spec
     written = {
         field: [{"image": "busybox"} | msgspec.to_builtins(one) for one in containers]
         for field, containers in (
@@ -173,7 +173,7 @@ def counting_whole_gpus(manifest):
 
     def counted(container):
         limits = container["resources"]["limits"]
-        kept = {name: text for name, text in limits.items() if name not in VOCABULARY.sizes}
+        kept = {name: text for name, text in limits.items() if name not in NAMES.sizes}
         return container | {"resources": {"limits": kept}}
 
     spec = manifest["spec"]

@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from gpubus_node_agent.gpu_operator import is_paused
+from gpubus_node_agent.hardware.gpu_operator import is_paused
 from tests.rig import eventually
 from tests.standins.nvml import UNKNOWN_ERROR
 

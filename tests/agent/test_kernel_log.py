@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpubus_node_agent.kernel_log import Entry, parse_kmsg, scan
+from gpubus_node_agent.kernel_log.parser import Entry, parse_kmsg, scan
 
 XID = "NVRM: Xid (PCI:0000:3b:00): 62, halted"
 FALLEN = Entry("fallen_off_bus", "0000:3b:00", 79, text="GPU has fallen off the bus.")

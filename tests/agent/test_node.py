@@ -3,10 +3,11 @@
 from datetime import UTC, datetime
 from pathlib import Path
 
-from gpubus.messages import DeviceGroup, Inventory, NodeHealth
-from gpubus_node_agent import hardware
-from gpubus_node_agent.journal import Journal
+from gpubus.protocol.health import DeviceGroup, NodeHealth
+from gpubus.protocol.inventory import Inventory
+from gpubus_node_agent.hardware import supervisor
 from gpubus_node_agent.node import Node
+from gpubus_node_agent.store.journal import Journal
 
 
 async def test_unhealthy_devices_are_known_after_a_restart_without_the_bus():
@@ -22,11 +23,11 @@ async def test_unhealthy_devices_are_known_after_a_restart_without_the_bus():
 
 
 def test_the_gpu_operators_driver_is_used_only_where_there_is_one(tmp_path, monkeypatch):
-    monkeypatch.setattr(hardware, "_GPU_OPERATOR_DRIVER_ROOT", tmp_path)
-    monkeypatch.setattr(hardware, "_HOST_ROOT", tmp_path / "host")
-    assert hardware.find_driver_root() == Path("/")
+    monkeypatch.setattr(supervisor, "_GPU_OPERATOR_DRIVER_ROOT", tmp_path)
+    monkeypatch.setattr(supervisor, "_HOST_ROOT", tmp_path / "host")
+    assert supervisor.find_driver_root() == Path("/")
     (tmp_path / "host").mkdir()
-    assert hardware.find_driver_root() == tmp_path / "host"
+    assert supervisor.find_driver_root() == tmp_path / "host"
     (tmp_path / "usr/bin").mkdir(parents=True)
     (tmp_path / "usr/bin/nvidia-smi").touch()
-    assert hardware.find_driver_root() == tmp_path
+    assert supervisor.find_driver_root() == tmp_path

@@ -6,11 +6,11 @@ from contextlib import closing
 import pytest
 from msgspec import Raw
 
-from gpubus.errors import UserError
-from gpubus.events import Progress
-from gpubus_node_agent.journal import Journal
-from gpubus_node_agent.outbox import BACKLOG, WINDOW, Outbox
-from gpubus_node_agent.sightings import Sightings
+from gpubus.base.errors import UserError
+from gpubus.protocol.agent import Progress
+from gpubus_node_agent.hardware.xid_duplicates import XidDuplicates
+from gpubus_node_agent.store.event_queue import BACKLOG, WINDOW, EventQueue
+from gpubus_node_agent.store.journal import Journal
 
 
 def drain(outbox):
@@ -24,19 +24,19 @@ def drain(outbox):
 
 async def test_events_stay_on_disk_until_judged_and_the_record_takes_their_place(tmp_path):
     with closing(Journal(tmp_path / "journal")) as journal:
-        outbox = Outbox("n", journal, "boot")
+        outbox = EventQueue("n", journal, "boot")
         first, second = (outbox.add("GPU-a", "xid", "driver", xid=xid) for xid in (13, 79))
         assert len(list(outbox.unsent())) == 2
         outbox.acknowledge(Progress(gpu="GPU-a", judged=first.seq, record=Raw(b'{"any": 1}')))
     with closing(Journal(tmp_path / "journal")) as journal:
-        outbox = Outbox("n", journal, "boot")
+        outbox = EventQueue("n", journal, "boot")
         assert [(e.id, e.after) for e in outbox.unsent()] == [(second.id, first.seq)]
         assert bytes(outbox.progress()[0].record) == b'{"any": 1}'
 
 
 async def test_a_storm_is_bounded_and_crowds_out_nothing():
     journal = Journal(None)
-    outbox = Outbox("n", journal, "boot")
+    outbox = EventQueue("n", journal, "boot")
     for n in range(3 * BACKLOG):
         outbox.add("GPU-a", "xid", "driver", xid=79 if n == 2 * BACKLOG else 13)
     quiet = outbox.add("GPU-b", "xid", "driver", xid=48)
@@ -70,7 +70,7 @@ def test_two_agents_cannot_share_a_journal(tmp_path):
 
 
 def test_reports_pair_off_one_to_one_and_only_when_close_in_time():
-    sightings, fault = Sightings(), ("GPU-a", 79, None, None)
+    sightings, fault = XidDuplicates(), ("GPU-a", 79, None, None)
     heard = [("driver", 0), ("driver", 0), ("log", 1), ("log_words", 1), ("log", 1), ("log", 1)]
     assert [sightings.is_new(fault, *each) for each in heard] == [1, 1, 0, 0, 0, 1]
     assert sightings.is_new(fault, "driver", 60)

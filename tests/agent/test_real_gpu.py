@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from gpubus_node_agent.backends.base import DriverUnavailableError
-from gpubus_node_agent.backends.nvml import NvmlBackend
+from gpubus_node_agent.driver.base import DriverUnavailableError
+from gpubus_node_agent.driver.nvml import NvmlBackend
 from gpubus_node_agent.settings import HardwareSettings
 
 pytestmark = pytest.mark.gpu

@@ -6,13 +6,13 @@ from pathlib import Path
 
 import msgspec
 
-from gpubus.ascend import load_chips
-from gpubus.fleet import load_fleet
 from gpubus.kube.objects import Pod, ResourceQuota
-from gpubus_allocator import offline
-from gpubus_allocator.placement.ledger import Ledger
+from gpubus.model.ascend import load_chips
+from gpubus.simulation.fleet_file import load_fleet
+from gpubus_allocator.ledger.ledger import Ledger
+from gpubus_allocator.scheduling.plan import plan_pods
 from gpubus_allocator.settings import PlacementSettings
-from gpubus_cli.plan import all_healthy
+from gpubus_cli.commands.plan import all_healthy
 
 SHORT_NAMES = {
     "gpu": "nvidia.com/gpu",
@@ -21,7 +21,7 @@ SHORT_NAMES = {
     "cores": "nvidia.com/gpucores",
 }
 DEFAULTS = PlacementSettings()
-VOCABULARY = DEFAULTS.vocabulary()
+NAMES = DEFAULTS.names()
 
 
 def container(name="app", resources=None, *, side="limits", sidecar=False, **short):
@@ -79,8 +79,8 @@ def inventories(*nodes):
         return load_fleet(write_fleet(Path(folder) / "fleet.json", nodes), load_chips())
 
 
-def make_ledger(*nodes, vocabulary=VOCABULARY):
-    ledger = Ledger(vocabulary, in_cluster=False)
+def make_ledger(*nodes, names=NAMES):
+    ledger = Ledger(names, in_cluster=False)
     for inventory in inventories(*nodes):
         ledger.set_inventory(inventory)
         ledger.set_health(all_healthy(inventory))
@@ -92,7 +92,7 @@ def set_quota(ledger, manifest):
 
 
 def plan(ledger, *manifests):
-    return list(offline.plan(ledger, map(typed, manifests), DEFAULTS.policies))
+    return list(plan_pods(ledger, map(typed, manifests), DEFAULTS.policies))
 
 
 def plan_one(ledger, manifest):

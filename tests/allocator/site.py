@@ -10,9 +10,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import trustme
 
-from gpubus.ascend import load_chips
-from gpubus.pods.vocabulary import mig_resource
-from tests.allocator.builders import VOCABULARY, inventories, pod, write_fleet
+from gpubus.model.ascend import load_chips
+from gpubus.pods.resource_names import mig_resource
+from tests.allocator.builders import NAMES, inventories, pod, write_fleet
 from tests.rig import free_port, wait_until
 from tests.rig.api import ApiError
 
@@ -32,7 +32,7 @@ def tokens(inventory):
 
 
 def scheduler_config(extender_url, **extender):
-    ignored = {"name": "NodeResourcesFit", "args": {"ignoredResources": sorted(VOCABULARY.sizes)}}
+    ignored = {"name": "NodeResourcesFit", "args": {"ignoredResources": sorted(NAMES.sizes)}}
     verbs = {f"{verb}Verb": verb for verb in ("filter", "prioritize", "bind", "preempt")}
     return {
         "percentageOfNodesToScore": 100,

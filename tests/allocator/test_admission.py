@@ -2,26 +2,26 @@
 
 import pytest
 
-from gpubus.ascend import load_chips
+from gpubus.model.ascend import load_chips
 from gpubus.pods.requests import read_request
-from gpubus.pods.vocabulary import RefusedError, ResourceSettings, Vocabulary
-from gpubus_allocator.admission import admit
-from gpubus_allocator.placement.quotas import Quotas
-from tests.allocator.builders import SHORT_NAMES, VOCABULARY, container, pod, typed
+from gpubus.pods.resource_names import RefusedError, ResourceNames, ResourceSettings
+from gpubus_allocator.admission.rules import admit
+from gpubus_allocator.ledger.quotas import Quotas
+from tests.allocator.builders import NAMES, SHORT_NAMES, container, pod, typed
 
 P310, C910 = "huawei.com/Ascend310P", "huawei.com/Ascend910C"
 
 
-def admitted(manifest, vocabulary=VOCABULARY, fields=()):
+def admitted(manifest, names=NAMES, fields=()):
     before = typed(manifest)
-    after = admit(before, vocabulary, Quotas(vocabulary), fields)
-    assert admit(after, vocabulary, Quotas(vocabulary), fields) == after
-    assert read_request(after, vocabulary) == read_request(before, vocabulary)
+    after = admit(before, names, Quotas(names), fields)
+    assert admit(after, names, Quotas(names), fields) == after
+    assert read_request(after, names) == read_request(before, names)
     return after
 
 
-def limits(resources, side="limits", vocabulary=VOCABULARY):
-    after = admitted(pod("p", container("app", resources, side=side)), vocabulary)
+def limits(resources, side="limits", names=NAMES):
+    after = admitted(pod("p", container("app", resources, side=side)), names)
     written = after.spec.containers[0].resources
     assert written.limits == written.requests
     return {name: int(text) for name, text in written.limits.items()}
@@ -84,9 +84,9 @@ def test_one_910c_chip_becomes_a_pair(side):
 
 
 def test_910c_outside_a_superpod_is_an_ordinary_chip():
-    single = Vocabulary(ResourceSettings(ascend_superpod=False), load_chips())
-    assert limits({C910: 3}, vocabulary=single)[C910] == 3
-    assert limits({f"{C910}-memory": 9000}, vocabulary=single) == {C910: 1, f"{C910}-memory": 16384}
+    single = ResourceNames(ResourceSettings(ascend_superpod=False), load_chips())
+    assert limits({C910: 3}, names=single)[C910] == 3
+    assert limits({f"{C910}-memory": 9000}, names=single) == {C910: 1, f"{C910}-memory": 16384}
 
 
 def test_an_operator_adds_a_chip(tmp_path):
@@ -95,9 +95,9 @@ def test_an_operator_adds_a_chip(tmp_path):
         "chips:\n- {model: Ascend950, chip_name: '950', memory_mib: 1000, capacity_mib: 1024,"
         " templates: {half: 500}}"
     )
-    extended = Vocabulary(ResourceSettings(), load_chips(path))
+    extended = ResourceNames(ResourceSettings(), load_chips(path))
     memory = "huawei.com/Ascend950-memory"
-    assert limits({memory: 400}, vocabulary=extended)[memory] == 500
+    assert limits({memory: 400}, names=extended)[memory] == 500
 
 
 @pytest.mark.parametrize("side", ["limits", "requests"])

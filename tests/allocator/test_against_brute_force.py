@@ -5,12 +5,12 @@ from itertools import combinations, product
 
 import pytest
 
-from gpubus_allocator.admission import read_supported
-from gpubus_allocator.placement.applicant import make_applicant
+from gpubus_allocator.admission.rules import read_supported
+from gpubus_allocator.ledger.entries import make_candidate
 from gpubus_allocator.placement.place import feasible
 from tests.allocator.builders import (
     DEFAULTS,
-    VOCABULARY,
+    NAMES,
     card,
     container,
     make_ledger,
@@ -135,8 +135,8 @@ def test_placed_exactly_when_some_arrangement_fits(seed):
                 for one in arrangements(asks, cards, same_numa)
             )
         }
-        applicant = make_applicant(typed(made), read_supported(typed(made), VOCABULARY))
-        found = ledger.members.within(feasible(ledger, applicant, DEFAULTS.policies))
+        candidate = make_candidate(typed(made), read_supported(typed(made), NAMES))
+        found = ledger.members.within(feasible(ledger, candidate, DEFAULTS.policies))
         assert {one.name for one in found} == possible
 
         result = plan_one(ledger, made)

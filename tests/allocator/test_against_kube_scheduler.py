@@ -6,16 +6,16 @@ import msgspec
 import pytest
 from aiohttp import web
 
+from gpubus.http.probes import listening
 from gpubus.kube.objects import Node, Pod
-from gpubus.messages import Inventory
-from gpubus.monitoring import listening
 from gpubus.pods.requests import NOTHING
-from gpubus_allocator.placement.applicant import make_applicant, make_booking
-from gpubus_allocator.placement.ledger import Ledger, Nominee
-from gpubus_allocator.placement.node import facts_of_node
+from gpubus.protocol.inventory import Inventory
+from gpubus_allocator.admission.routing import beyond_direct
+from gpubus_allocator.ledger.entries import make_booking, make_candidate
+from gpubus_allocator.ledger.ledger import Ledger, Nominee
+from gpubus_allocator.ledger.node import facts_of_node
 from gpubus_allocator.placement.place import feasible
-from gpubus_allocator.routing import beyond_direct
-from tests.allocator.builders import DEFAULTS, VOCABULARY, container, pod
+from tests.allocator.builders import DEFAULTS, NAMES, container, pod
 from tests.rig import eventually, free_port
 
 REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
@@ -119,7 +119,7 @@ def random_rules(rng):
 
 
 def our_ledger(cluster):
-    ledger = Ledger(VOCABULARY, in_cluster=True)
+    ledger = Ledger(NAMES, in_cluster=True)
     for namespace in cluster.list("Namespace"):
         metadata = namespace["metadata"]
         ledger.anti_affinity.namespace_labels[metadata["name"]] = metadata["labels"]
@@ -128,10 +128,10 @@ def our_ledger(cluster):
         ledger.set_inventory(Inventory(node=node.metadata.name, gpus=()))
     for one in msgspec.convert(cluster.list("Pod"), list[Pod]):
         if one.spec.node_name:
-            ledger.book(one.metadata.uid, make_booking(one, one.spec.node_name, {}, VOCABULARY))
+            ledger.book(one.metadata.uid, make_booking(one, one.spec.node_name, {}, NAMES))
         elif one.status.nominated_node_name:
             terms = one.spec.affinity.pod_anti_affinity.required
-            ledger.set_nominee(one.metadata.uid, Nominee(make_applicant(one, NOTHING), terms))
+            ledger.set_nominee(one.metadata.uid, Nominee(make_candidate(one, NOTHING), terms))
     return ledger
 
 
@@ -180,7 +180,7 @@ async def test_the_same_nodes_are_feasible(cluster, seed):
     sizes = set()
     for one in msgspec.convert(pods, list[Pod]):
         assert not beyond_direct(one)
-        ours = feasible(ledger, make_applicant(one, NOTHING), DEFAULTS.policies)
+        ours = feasible(ledger, make_candidate(one, NOTHING), DEFAULTS.policies)
         assert {node.name for node in ledger.members.within(ours)} == theirs.get(
             one.metadata.name, set()
         ), one

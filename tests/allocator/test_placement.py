@@ -5,10 +5,10 @@ import json
 import pytest
 from msgspec.structs import replace
 
-from gpubus.ascend import load_chips
-from gpubus.pods.vocabulary import ResourceSettings, Vocabulary
-from gpubus_allocator.placement import fit
-from gpubus_cli.plan import all_healthy
+from gpubus.model.ascend import load_chips
+from gpubus.pods.resource_names import ResourceNames, ResourceSettings
+from gpubus_allocator.placement import card_search
+from gpubus_cli.commands.plan import all_healthy
 from tests.allocator.builders import (
     card,
     container,
@@ -47,8 +47,8 @@ def fail(ledger, name, *uuids):
 
 @pytest.mark.parametrize("resource", ["nvidia.com/gpu", "hami.com/gpu"])
 def test_init_and_app_share_the_only_card(resource):
-    vocabulary = Vocabulary(ResourceSettings(gpu_resource=resource), load_chips())
-    ledger = make_ledger(node("n", card("GPU-a")), vocabulary=vocabulary)
+    names = ResourceNames(ResourceSettings(gpu_resource=resource), load_chips())
+    ledger = make_ledger(node("n", card("GPU-a")), names=names)
     ask = {resource: 1}
     placed = plan_one(ledger, pod("p", container("app", ask), init=[container("init", ask)]))
     assert gpus(placed, "init") == gpus(placed, "app") == ["GPU-a"]
@@ -126,7 +126,7 @@ def test_greedy_order_leaves_nobody_pending():
 
 
 def test_a_pod_beyond_the_search_gets_its_own_reason(monkeypatch):
-    monkeypatch.setattr(fit, "MAX_STEPS", 3)
+    monkeypatch.setattr(card_search, "MAX_STEPS", 3)
     manifest = pod("p", *(container(f"c{n}", mib=1000) for n in range(4)))
     assert plan_one(one_card(), manifest).reason == "search_limit"
 

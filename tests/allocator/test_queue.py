@@ -2,12 +2,12 @@
 
 import pytest
 
-from gpubus_allocator.admission import read_supported
-from gpubus_allocator.placement.applicant import make_applicant, make_booking
+from gpubus_allocator.admission.rules import read_supported
+from gpubus_allocator.ledger.entries import make_booking, make_candidate
 from gpubus_allocator.placement.place import place
-from gpubus_allocator.queue import WaitQueue
-from gpubus_allocator.starvation import FIRST_HOLD_SECONDS, Starvation
-from tests.allocator.builders import DEFAULTS, VOCABULARY, card, make_ledger, node, pod, typed
+from gpubus_allocator.scheduling.queue import WaitQueue
+from gpubus_allocator.scheduling.starvation import FIRST_HOLD_SECONDS, Starvation
+from tests.allocator.builders import DEFAULTS, NAMES, card, make_ledger, node, pod, typed
 
 PATIENCE_SECONDS = 30
 
@@ -25,23 +25,23 @@ class Waiters:
     def add(self, manifest):
         made = typed(manifest, uid=manifest["metadata"]["name"])
         self.pods[made.metadata.uid] = made
-        self.queue.add(make_applicant(made, read_supported(made, VOCABULARY), len(self.pods)))
+        self.queue.add(make_candidate(made, read_supported(made, NAMES), len(self.pods)))
 
     def serve(self, now=0):
         placed = []
-        while applicant := self.queue.first():
+        while candidate := self.queue.first():
             self.attempts += 1
-            if record := place(self.ledger, applicant, DEFAULTS.policies):
+            if record := place(self.ledger, candidate, DEFAULTS.policies):
                 made = self.pods[record.uid]
                 self.ledger.book(
-                    record.uid, make_booking(made, record.node, record.containers, VOCABULARY)
+                    record.uid, make_booking(made, record.node, record.containers, NAMES)
                 )
                 self.queue.discard(record.uid)
                 self.starvation.served(record.uid)
                 placed.append(record.uid)
             else:
-                self.queue.park(applicant)
-                self.starvation.waiting(applicant.uid, now)
+                self.queue.park(candidate)
+                self.starvation.waiting(candidate.uid, now)
         return placed
 
     def end(self, name, now=0):

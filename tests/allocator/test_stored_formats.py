@@ -2,11 +2,12 @@
 
 import pytest
 
-from gpubus.messages import AssignedDevice, decode
-from gpubus.pods.record import UnreadableError, card_claims, read_record
-from gpubus_allocator.entrances.local import StoredPod
-from gpubus_allocator.tenancy import read_tenancy
-from tests.allocator.builders import VOCABULARY, container, pod, typed
+from gpubus.pods.assignment import UnreadableError, card_uses, read_assignment
+from gpubus.protocol.allocations import AssignedDevice
+from gpubus.protocol.messages import decode
+from gpubus_allocator.ledger.bound_pods import read_bound_devices
+from gpubus_allocator.standalone.pod_store import StoredPod
+from tests.allocator.builders import NAMES, container, pod, typed
 
 STORED_POD = rb"""{"version":1,"pod":{"metadata":{"name":"p","namespace":"default","uid":"u",
 "resourceVersion":"2","creationTimestamp":"2027-01-02T10:00:00.000001+00:00","annotations":
@@ -21,12 +22,12 @@ def bound(annotations, *apps, **fields):
 
 def test_version_1_opens_whole():
     stored = decode(STORED_POD, StoredPod).pod
-    record = read_record(stored)
+    record = read_assignment(stored)
     device = AssignedDevice(
         gpu="GPU-a", device="GPU-a::3", memory_mib=6144, cores=25, slot="pci-0000-10-00", alone=True
     )
     assert (record.containers, record.models) == ({"app": (device,)}, {"GPU-a": "NVIDIA L4"})
-    assert card_claims(stored, record.containers)["GPU-a"].exclusive
+    assert card_uses(stored, record.containers)["GPU-a"].exclusive
 
 
 @pytest.mark.parametrize(
@@ -42,7 +43,7 @@ def test_version_1_opens_whole():
 )
 def test_a_bad_or_newer_record_is_never_taken_for_none(text):
     with pytest.raises(UnreadableError):
-        read_record(bound({"gpubus.dev/devices": text}, gpu=1))
+        read_assignment(bound({"gpubus.dev/devices": text}, gpu=1))
 
 
 @pytest.mark.parametrize(
@@ -56,7 +57,7 @@ def test_a_bad_or_newer_record_is_never_taken_for_none(text):
     ],
 )
 def test_the_forms_that_hami_leaves(text, expected):
-    found = read_tenancy(
+    found = read_bound_devices(
         bound(
             {"hami.io/vgpu-devices-allocated": text},
             container("plain"),
@@ -64,7 +65,7 @@ def test_the_forms_that_hami_leaves(text, expected):
             init=[container("first"), container("init", gpu=1)],
         ),
         None,
-        VOCABULARY,
+        NAMES,
     )
     given = {name: "".join(one.gpu for one in some) for name, some in found.assignment.items()}
     assert (given, bool(found.unreadable)) == (expected or {}, expected is None)

@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from gpubus.settings import BusSettings
+from gpubus.base.settings import BusSettings
 from tests.rig import NatsServer
 from tests.rig.nats import DEBIAN_RELEASES, SecureNats, nats_program
 

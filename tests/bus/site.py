@@ -3,8 +3,8 @@
 import urllib3
 from prometheus_client.parser import text_string_to_metric_families
 
-from gpubus import subjects
-from gpubus.events import Command, Outcome
+from gpubus.protocol import subjects
+from gpubus.protocol.agent import Command, Outcome
 from tests.rig import free_port
 
 FLEET = """

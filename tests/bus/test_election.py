@@ -5,22 +5,22 @@ from contextlib import asynccontextmanager
 
 import pytest
 
-from gpubus.bus import connect
-from gpubus.bus_lock import BusLock
-from gpubus.leader import Election, Holder, LockError
+from gpubus.bus.connection import connect
+from gpubus.bus.lock import BusLock
+from gpubus.runtime.election import Election, LockError, LockOwner
 from tests.rig import eventually
 
 
 @pytest.fixture(autouse=True)
 def short_lease(monkeypatch):
     for name, seconds in {"LEASE": 2, "_VALID": 1.5, "_RENEW": 0.1, "_POLL": 0.02}.items():
-        monkeypatch.setattr(f"gpubus.leader.{name}_SECONDS", seconds)
+        monkeypatch.setattr(f"gpubus.runtime.election.{name}_SECONDS", seconds)
 
 
 @asynccontextmanager
-async def campaigning(lock, parting_words=None):
+async def campaigning(lock, handover_note=None):
     async def lead(term):
-        term.parting_words = parting_words
+        term.handover_note = handover_note
         await asyncio.Future()
 
     election = Election(lock)
@@ -36,14 +36,14 @@ async def test_a_write_replaces_only_the_version_that_it_names(settings):
     async with connect(settings, "test") as bus:
         lock, other = BusLock(bus, "one"), BusLock(bus, "other")
         assert await lock.read() is None
-        await lock.write(Holder("a"), None)
+        await lock.write(LockOwner("a"), None)
         _, version = await lock.read()
-        await other.write(Holder("z"), None)
-        await lock.write(Holder("b"), version)
+        await other.write(LockOwner("z"), None)
+        await lock.write(LockOwner("b"), version)
         for stale in (None, version):
             with pytest.raises(LockError):
-                await lock.write(Holder("c"), stale)
-        assert (await lock.read())[0] == Holder("b")
+                await lock.write(LockOwner("c"), stale)
+        assert (await lock.read())[0] == LockOwner("b")
 
 
 @pytest.mark.parametrize("words", ["farewell", pytest.param(None, marks=pytest.mark.slow)])
@@ -71,7 +71,7 @@ async def test_a_takeover_whose_answer_is_lost_is_still_unclean(settings):
                 raise LockError("no answer")
 
     async with connect(settings, "test") as bus:
-        await BusLock(bus, "x").write(Holder("crashed"), None)
+        await BusLock(bus, "x").write(LockOwner("crashed"), None)
         async with campaigning(Deaf(bus, "x")) as election:
             assert (await eventually(lambda: election.term)).handover is None
 
@@ -80,7 +80,7 @@ async def test_an_eager_holder_is_absent_once_its_connection_is(settings):
     async with connect(settings, "standby") as bus:
         lock = BusLock(bus, "x", eager=True)
         async with connect(settings, "leader") as leaders:
-            await BusLock(leaders, "x", eager=True).write(Holder("a"), None)
+            await BusLock(leaders, "x", eager=True).write(LockOwner("a"), None)
             assert not (await lock.read())[0].absent
 
         async def absent():

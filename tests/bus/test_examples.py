@@ -10,8 +10,8 @@ import jsonschema
 import pytest
 
 from gpubus import asyncapi
-from gpubus.bus import connect
-from gpubus.subjects import STREAMS
+from gpubus.bus.connection import connect
+from gpubus.protocol.subjects import STREAMS
 from tests.bus.site import Service, command
 from tests.rig import Process, eventually
 

@@ -7,14 +7,15 @@ from contextlib import AsyncExitStack, aclosing
 import pytest
 from msgspec.structs import replace
 
-from gpubus import subjects as s
-from gpubus.bus import Bus, connect
-from gpubus.errors import UserError
-from gpubus.messages import NodeHealth, decode
+from gpubus.base.errors import UserError
+from gpubus.base.settings import BusSettings
+from gpubus.bus.connection import Bus, connect
+from gpubus.bus.fleet_view import FleetView
+from gpubus.protocol import subjects as s
+from gpubus.protocol.health import NodeHealth
+from gpubus.protocol.messages import decode
 from gpubus.roles import ROLES
-from gpubus.settings import BusSettings
 from gpubus.subscriber import subscribe
-from gpubus.view import FleetView
 from tests.bus.site import Service, command
 from tests.rig import eventually
 from tests.rig.nats import SecureNats
@@ -115,7 +116,7 @@ async def test_a_subscriber_cannot_make_jetstream_write_for_it(secure):
 )
 @pytest.mark.slow
 async def test_a_bad_login_says_what_to_check(secure, change, advice, monkeypatch):
-    monkeypatch.setattr("gpubus.bus.COMMAND_CONNECT_SECONDS", 1)
+    monkeypatch.setattr("gpubus.bus.connection.COMMAND_CONNECT_SECONDS", 1)
     with pytest.raises(UserError, match=advice):
         async with connect(replace(secure.settings("operator"), **change), "test"):
             pass
@@ -149,7 +150,7 @@ async def test_connecting_ends_when_cancelled_just_as_a_step_ends(
 
 
 async def test_with_an_authority_nothing_is_sent_in_the_clear(secure, nats, monkeypatch):
-    monkeypatch.setattr("gpubus.bus.COMMAND_CONNECT_SECONDS", 0.5)
+    monkeypatch.setattr("gpubus.bus.connection.COMMAND_CONNECT_SECONDS", 0.5)
     with pytest.raises(UserError, match="secure connection"):
         async with connect(replace(secure.settings("operator"), nats_url=nats.url), "test"):
             pass

@@ -8,13 +8,14 @@ from datetime import UTC, datetime
 import pytest
 from nats.js.errors import BadRequestError
 
-from gpubus import subjects
-from gpubus.bus import connect
-from gpubus.devices import Gpu, LogicalDevice
-from gpubus.events import Event, Hello, Reading
-from gpubus.messages import DeviceHealth, encode
-from gpubus.settings import BusSettings
-from gpubus.view import FleetView
+from gpubus.base.settings import BusSettings
+from gpubus.bus.connection import connect
+from gpubus.bus.fleet_view import FleetView
+from gpubus.model.devices import Gpu, LogicalDevice
+from gpubus.protocol import subjects
+from gpubus.protocol.agent import Event, Hello, Reading
+from gpubus.protocol.health import DeviceHealth
+from gpubus.protocol.messages import encode
 from tests.bus.site import Service, command
 from tests.rig import NatsServer, eventually
 

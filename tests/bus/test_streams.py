@@ -5,11 +5,12 @@ import asyncio
 import pytest
 from nats.errors import Error as NatsError
 
-from gpubus import subjects
-from gpubus.bus import connect
-from gpubus.messages import Inventory, NodeHealth
-from gpubus.stream_writer import StreamWriter
-from gpubus.view import FleetView
+from gpubus.bus.connection import connect
+from gpubus.bus.fleet_view import FleetView
+from gpubus.bus.stream_writer import StreamWriter
+from gpubus.protocol import subjects
+from gpubus.protocol.health import NodeHealth
+from gpubus.protocol.inventory import Inventory
 from tests.rig import eventually
 
 

@@ -1,16 +1,19 @@
 """`gpubus.subscribe`, against a real NATS server."""
 
 import asyncio
+import subprocess
+import sys
 from contextlib import aclosing
 from datetime import UTC, datetime
 
 import pytest
 
-from gpubus import subjects
-from gpubus.bus import connect
-from gpubus.errors import UserError
-from gpubus.messages import DeviceHealth
-from gpubus.settings import BusSettings
+from gpubus.base.errors import UserError
+from gpubus.base.settings import BusSettings
+from gpubus.bus.connection import connect
+from gpubus.protocol import subjects
+from gpubus.protocol.health import DeviceHealth
+from gpubus.protocol.messages import encode
 from gpubus.subscriber import subscribe
 from tests.rig import eventually, free_port
 
@@ -98,3 +101,35 @@ async def test_a_durable_subscriber_that_crashed_resumes_in_order(nats, monkeypa
         await consumer.fetch(1)
     async with aclosing(subscribe(nats.url, durable="pager")) as messages:
         assert await take(messages, 3) == [("a", 1), ("a", 2), ("a", 3)]
+
+
+CALLER = """
+import asyncio, logging, structlog, gpubus
+
+async def main():
+    async for health in gpubus.subscribe():
+        print(health.state, logging.getLogger("asyncio").filters, logging.root.handlers)
+        print(structlog.is_configured())
+        return
+
+asyncio.run(main())
+"""
+
+
+async def test_it_leaves_its_callers_output_and_loggers_alone(nats):
+    caller = await asyncio.create_subprocess_exec(
+        *(sys.executable, "-c", CALLER),
+        env={"GPUBUS_NATS_URL": nats.url},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+    )
+    health = DeviceHealth(
+        node="n", gpu="g", device="d", state="healthy", action="none", reason="ok", message="",
+        time=datetime.now(UTC),
+    )  # fmt: skip
+    async with connect(BusSettings(nats_url=nats.url), "test") as bus:
+        while caller.returncode is None:
+            for data in (b"{a message that is refused, and logged", encode(health)):
+                await bus.client.publish("gpubus.health.n.g.d", data)
+            await asyncio.sleep(0.05)
+    assert await caller.stdout.read() == b"healthy [] []\nFalse\n"

@@ -2,8 +2,8 @@
 
 import click
 
-from gpubus.settings import BusSettings
-from gpubus_cli.commands import build_command
+from gpubus.base.settings import BusSettings
+from gpubus_cli.from_settings import build_command
 from gpubus_cli.main import COMMANDS
 from tests.cli.services import ROOT
 

@@ -13,10 +13,10 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from gpubus import subjects
-from gpubus.bus import connect
-from gpubus.settings import BusSettings
-from gpubus_cli.plan import all_healthy
+from gpubus.base.settings import BusSettings
+from gpubus.bus.connection import connect
+from gpubus.protocol import subjects
+from gpubus_cli.commands.plan import all_healthy
 from tests.allocator.builders import write_fleet
 from tests.rig import wait_until
 from tests.rig.command import GPUBUS

@@ -12,9 +12,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from gpubus_cli import render
+from gpubus_cli.install.nats_server import find_nats_server
 from gpubus_cli.main import COMMANDS
-from gpubus_cli.nats_server import find_nats_server
+from gpubus_cli.output import render
 from tests.cli.services import ROOT, in_terminal
 from tests.rig import Process, free_port
 from tests.rig.command import GPUBUS

@@ -6,7 +6,7 @@ import pytest
 import urllib3
 from playwright.sync_api import expect
 
-from gpubus.errors import UserError
+from gpubus.base.errors import UserError
 from tests.allocator.builders import card, node, pod
 from tests.cli.services import READY, Services
 from tests.rig import free_port

@@ -6,7 +6,7 @@ import sys
 import pytest
 from msgspec.structs import replace
 
-from gpubus.messages import Delivery
+from gpubus.protocol.inventory import Delivery
 from gpubus_cli.doctor.cluster import judge_version
 from gpubus_cli.doctor.rights import DRA_RIGHTS, RIGHTS, Right
 from gpubus_cli.doctor.visible_devices import check_visible_devices

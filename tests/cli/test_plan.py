@@ -7,7 +7,7 @@ import pytest
 import yaml
 from kubernetes import client
 
-from gpubus.conversion import check_spelling
+from gpubus.base.validation import check_spelling
 from gpubus.kube import objects
 from gpubus_cli import manifests
 from tests.allocator.builders import card, node, pod, quota, write_fleet

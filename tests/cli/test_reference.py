@@ -2,8 +2,9 @@
 
 import re
 
-from gpubus import ascend, fleet
-from gpubus.ascend import load_chips
+from gpubus.model import ascend
+from gpubus.model.ascend import load_chips
+from gpubus.simulation import fleet_file
 from gpubus_node_agent import settings
 from tests.cli.reference import MARKER, PAGE, current_page
 
@@ -14,7 +15,13 @@ def test_the_flags_are_current():
 
 def test_every_key_of_the_files_is_listed():
     prose = PAGE.read_text().partition(MARKER)[0]
-    for struct in (fleet._Node, fleet._Device, fleet._Mig, ascend.Chip, settings._Override):
+    for struct in (
+        fleet_file._Node,
+        fleet_file._Device,
+        fleet_file._Mig,
+        ascend.Chip,
+        settings._Override,
+    ):
         assert [key for key in struct.__struct_fields__ if f"`{key}`" not in prose] == []
 
 
@@ -24,7 +31,7 @@ def test_the_examples_load(tmp_path):
         paths, re.findall(r"```yaml\n(.*?)```", PAGE.read_text(), re.S), strict=True
     ):
         path.write_text(text)
-    assert [one.node for one in fleet.load_fleet(paths[0], load_chips())] == [
+    assert [one.node for one in fleet_file.load_fleet(paths[0], load_chips())] == [
         "l4-0",
         "l4-1",
         "a100",

@@ -2,11 +2,11 @@ import click
 import pytest
 from msgspec.structs import replace
 
-from gpubus.messages import Delivery
-from gpubus_allocator.queries import Holder
-from gpubus_cli.cards import node_cards
-from gpubus_cli.fleet_report import Fleet, print_fleet
-from gpubus_cli.plan import all_healthy
+from gpubus.protocol.allocator import BookedCard
+from gpubus.protocol.inventory import Delivery
+from gpubus_cli.commands.plan import all_healthy
+from gpubus_cli.output.card_status import node_cards
+from gpubus_cli.output.fleet_report import Fleet, print_fleet
 from tests.allocator.builders import card, inventories, node, pod
 from tests.cli.services import Services, in_terminal
 
@@ -82,7 +82,7 @@ def test_split_vanished_and_unjudged_cards_and_a_stuck_node(capsys):
     (before,) = inventories(node("n", card("GPU-a", mig=migs), card("GPU-gone")))
     (now,) = inventories(node("n", card("GPU-a", mig=migs), card("GPU-new", model="\x1b[2J")))
     now = replace(now, delivery=Delivery(serving=False, problem="CDI is off"))
-    holder = Holder("a/b", "MIG-1", ("MIG-1",), 10240, 50)
+    holder = BookedCard("a/b", "MIG-1", ("MIG-1",), 10240, 50)
     cards = list(node_cards(now, all_healthy(before), [holder]))
     assert [(c.uuid, c.verdict.state, c.booked_mib, c.memory_mib) for c in cards] == [
         ("MIG-0", "healthy", 0, 10240),

@@ -2,9 +2,9 @@
 
 import pytest
 
-from gpubus import documents
-from gpubus.documents import MAX_DEPTH, MAX_FILE_BYTES, read_documents
-from gpubus.errors import UserError
+from gpubus.base import yaml_files
+from gpubus.base.errors import UserError
+from gpubus.base.yaml_files import MAX_DEPTH, MAX_FILE_BYTES, read_documents
 
 
 @pytest.fixture
@@ -80,6 +80,6 @@ def test_the_limit_of_size(tmp_path, monkeypatch):
         file.truncate(MAX_FILE_BYTES + 1)
     with pytest.raises(UserError, match=f"larger than the limit of {MAX_FILE_BYTES >> 20} MiB"):
         list(read_documents(tmp_path / "f"))
-    monkeypatch.setattr(documents, "MAX_FILE_BYTES", 2**20)
+    monkeypatch.setattr(yaml_files, "MAX_FILE_BYTES", 2**20)
     with pytest.raises(UserError, match="larger than the limit of 1 MiB"):
         list(read_documents(tmp_path / "/dev/zero"))

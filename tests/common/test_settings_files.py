@@ -4,9 +4,9 @@ import re
 
 import pytest
 
-from gpubus.ascend import load_chips
-from gpubus.errors import UserError
-from gpubus.fleet import load_fleet
+from gpubus.base.errors import UserError
+from gpubus.model.ascend import load_chips
+from gpubus.simulation.fleet_file import load_fleet
 from gpubus_node_agent.settings import Sharing
 
 FLEET = """\

@@ -10,8 +10,8 @@ import os
 import sys
 from pathlib import Path
 
-from gpubus_node_agent.delivery import kubelet_pb2 as pb
-from gpubus_node_agent.delivery.rpc import call, connect, serve
+from gpubus_node_agent.delivery.kubelet import kubelet_pb2 as pb
+from gpubus_node_agent.delivery.kubelet.rpc import call, connect, serve
 
 FOLDER = Path("/var/lib/kubelet/device-plugins")
 

@@ -6,9 +6,9 @@ import json
 import shutil
 import time
 
-from gpubus.bus import connect
-from gpubus.settings import BusSettings
-from gpubus.view import FleetView
+from gpubus.base.settings import BusSettings
+from gpubus.bus.connection import connect
+from gpubus.bus.fleet_view import FleetView
 from tests.delivery import driver
 from tests.delivery.pods import ANNOTATION, Seen, assigned, container_names
 from tests.rig import Gpubus, NatsServer, wait_until

@@ -2,8 +2,8 @@
 
 import pytest
 
-from gpubus_node_agent.backends.base import BackendError, CardLostError, DriverUnavailableError
-from gpubus_node_agent.backends.dcmi import UNUSED_VNPU_SECONDS, DcmiBackend
+from gpubus_node_agent.driver.base import BackendError, CardLostError, DriverUnavailableError
+from gpubus_node_agent.driver.dcmi import UNUSED_VNPU_SECONDS, DcmiBackend
 from tests.delivery.pods import assigned, simple
 from tests.standins.dcmi import VNPU_ABSENT, VNPU_UNUSED, VNPU_USED, DcmiMachine
 

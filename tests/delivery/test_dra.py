@@ -5,7 +5,7 @@ import json
 import grpc
 import pytest
 
-from gpubus_node_agent.delivery import kubelet_pb2 as pb
+from gpubus_node_agent.delivery.kubelet import kubelet_pb2 as pb
 from tests.delivery import driver
 from tests.delivery.pods import container, gpu, pod, share, simple
 from tests.rig import wait_until

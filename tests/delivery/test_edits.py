@@ -2,13 +2,14 @@
 
 import pytest
 
-from gpubus.devices import Gpu, card_replicas
-from gpubus.messages import AssignedDevice, Inventory
-from gpubus_node_agent.delivery import nvidia_spec
-from gpubus_node_agent.delivery.cards import read_cards
-from gpubus_node_agent.delivery.checkpoint import Entry, read_checkpoint
-from gpubus_node_agent.delivery.edits import Hardware, WithheldError, container_edits
+from gpubus.cards import read_cards
+from gpubus.model.devices import Gpu, card_replicas
+from gpubus.protocol.allocations import AssignedDevice
+from gpubus.protocol.inventory import Inventory
+from gpubus_node_agent.delivery.cdi import nvidia_spec
+from gpubus_node_agent.delivery.cdi.edits import NodeDevices, WithheldError, container_edits
 from gpubus_node_agent.delivery.foreign import held_devices
+from gpubus_node_agent.delivery.kubelet.checkpoint import Entry, read_checkpoint
 from gpubus_node_agent.delivery.settings import DeliverySettings
 
 CONTAINERISED_DRIVER = """
@@ -43,7 +44,7 @@ def hardware(enforcement="none", memory_scaling=1.0, **fields):
             devices=card_replicas("N", 7),
         ),
     )
-    return Hardware(
+    return NodeDevices(
         simulated=False,
         cards=read_cards(Inventory(node="n", gpus=gpus, memory_scaling=memory_scaling)),
         nodes={"A": ("/dev/nvidia0",), "B": ("/dev/nvidia1",), "N": ("/dev/davinci4",)},

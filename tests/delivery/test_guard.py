@@ -5,16 +5,17 @@ import json
 import msgspec
 import pytest
 
-from gpubus.ascend import load_chips
-from gpubus.devices import Gpu, MigInstance, card_replicas, mig_devices
+from gpubus.cards import read_cards
 from gpubus.kube.objects import Pod
-from gpubus.messages import AssignedDevice, Inventory
-from gpubus.pods.vocabulary import ResourceSettings, Vocabulary
-from gpubus_node_agent.delivery.cards import read_cards
-from gpubus_node_agent.delivery.guard import review
+from gpubus.model.ascend import load_chips
+from gpubus.model.devices import Gpu, MigInstance, card_replicas, mig_devices
+from gpubus.pods.resource_names import ResourceNames, ResourceSettings
+from gpubus.protocol.allocations import AssignedDevice
+from gpubus.protocol.inventory import Inventory
+from gpubus_node_agent.delivery.device_plugin.guard import review
 from tests.delivery.pods import ANNOTATION, container, gpu, init, pod, share, sidecar
 
-VOCABULARY = Vocabulary(ResourceSettings(), load_chips())
+NAMES = ResourceNames(ResourceSettings(), load_chips())
 MIG = MigInstance("MIG-1", "1g.10gb+me", 1, 0, 9728)
 NPU = {"huawei.com/Ascend910B3": 1, "huawei.com/Ascend910B3-memory": 16384}
 
@@ -49,7 +50,7 @@ def asking(uid, limits, *devices, **fields):
 
 def refusals(*pods, tenants=None, foreign=(), gpus=GPUS, **scaling):
     cards = read_cards(Inventory(node="n", gpus=gpus, **scaling))
-    _, refused = review(pods, tenants or {}, foreign, cards, VOCABULARY)
+    _, refused = review(pods, tenants or {}, foreign, cards, NAMES)
     return {uid: str(error) for uid, error in refused.items()}
 
 

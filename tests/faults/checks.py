@@ -3,8 +3,8 @@
 import json
 from collections import Counter, defaultdict
 
-from gpubus import subjects
-from gpubus_allocator.queries import WHO, Holders, HoldersQuery
+from gpubus.protocol import subjects
+from gpubus.protocol.allocator import WHO, BookedCards, BookedCardsQuery
 from tests.faults.system import CANARY, CARDS, MEMORY_MIB, NODE_OF, SLOTS
 
 CAPACITY = Counter(slots=SLOTS, memory=MEMORY_MIB, cores=100)
@@ -54,7 +54,7 @@ def no_pod_stuck(pods, failed):
 
 
 async def no_booking_leaked(bus, pods):
-    ledger = await bus.ask(subjects.HOLDERS(), HoldersQuery(), Holders, WHO)
+    ledger = await bus.ask(subjects.HOLDERS(), BookedCardsQuery(), BookedCards, WHO)
     held = {(h.pod, d) for node in ledger.nodes.values() for h in node for d in h.devices}
     written = {(f"default/{p['metadata']['name']}", d["device"]) for p in pods for d in given(p)}
     assert held == written, f"leaked: {held - written}, forgotten: {written - held}"

@@ -9,11 +9,11 @@ from typing import NamedTuple
 
 import msgspec
 
-from gpubus import subjects
-from gpubus.bus import BUS_ERRORS, NobodyAnsweredError, connect
+from gpubus.bus.connection import BUS_ERRORS, NobodyAnsweredError, connect
 from gpubus.kube.objects import Pod
-from gpubus.messages import DeviceHealth
-from gpubus_allocator.queries import WHO, Allocations, Submission
+from gpubus.protocol import subjects
+from gpubus.protocol.allocator import WHO, Allocations, Submission
+from gpubus.protocol.health import DeviceHealth
 from tests.faults import checks
 from tests.faults.faults import FAULTS, WIPE
 from tests.faults.system import CANARY, CARDS, System

@@ -8,9 +8,9 @@ from collections import Counter
 
 from urllib3.exceptions import HTTPError
 
-from gpubus import subjects
-from gpubus.bus import BUS_ERRORS, NobodyAnsweredError
-from gpubus.events import Command, Outcome
+from gpubus.bus.connection import BUS_ERRORS, NobodyAnsweredError
+from gpubus.protocol import subjects
+from gpubus.protocol.agent import Command, Outcome
 from tests.faults import checks
 from tests.faults.system import CANARY, CARDS, NODE_OF
 from tests.rig.api import ApiError

@@ -2,12 +2,12 @@
 
 from datetime import UTC, datetime, timedelta
 
-from gpubus.devices import Gpu, MigInstance, card_replicas, mig_devices
-from gpubus.events import Event, Reading
+from gpubus.model.devices import Gpu, MigInstance, card_replicas, mig_devices
+from gpubus.protocol.agent import Event, Reading
 from gpubus_health import verdicts
-from gpubus_health.machine import is_next, step
+from gpubus_health.gpu_state import GpuState
 from gpubus_health.policy import Policy
-from gpubus_health.record import Record
+from gpubus_health.transitions import is_next, step
 
 
 def card(*instances, uuid="GPU-a", pci="0000:4e:00"):
@@ -20,7 +20,7 @@ def card(*instances, uuid="GPU-a", pci="0000:4e:00"):
 class Story:
     def __init__(self, *instances, policy=None, **reading):
         self.card, self.policy = card(*instances), policy or Policy()
-        self.record = Record(gpu="GPU-a")
+        self.record = GpuState(gpu="GPU-a")
         self.now = datetime(2030, 1, 1, tzinfo=UTC)
         self.node, self.boot, self.journal, self.seq = "n", "boot", "j", 0
         self.check(**reading)

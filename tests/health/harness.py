@@ -4,10 +4,10 @@ import json
 
 import nats
 
-from gpubus import subjects
-from gpubus.bus import connect
-from gpubus.events import Command, Outcome
-from gpubus.settings import BusSettings
+from gpubus.base.settings import BusSettings
+from gpubus.bus.connection import connect
+from gpubus.protocol import subjects
+from gpubus.protocol.agent import Command, Outcome
 from tests.rig import eventually
 
 QUICK_AGENT = {"GPUBUS_HEARTBEAT_SECONDS": 0.2, "GPUBUS_POLL_SECONDS": 0.2}

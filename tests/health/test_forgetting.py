@@ -2,9 +2,9 @@
 
 from datetime import UTC, datetime, timedelta
 
-from gpubus_health.judge import Judge
+from gpubus_health.fleet_health import FleetHealth
+from gpubus_health.gpu_state import Fault, GpuState
 from gpubus_health.policy import Policy
-from gpubus_health.record import Fault, Record
 from tests.health.cards import card
 
 THEN = datetime(2027, 1, 1, tzinfo=UTC)
@@ -12,10 +12,10 @@ LATER = THEN + timedelta(days=1)
 
 
 def test_only_a_node_that_is_long_silent_and_has_no_fault():
-    judge = Judge(Policy(), 30)
+    judge = FleetHealth(Policy(), 30)
     hold = Fault(reason="held", action="clear", message="", event_id="", time=THEN)
     for name, fault in (("held", hold), ("sound", None)):
-        record = Record(gpu=name, node=name, card=card(uuid=name), hold=fault)
+        record = GpuState(gpu=name, node=name, card=card(uuid=name), hold=fault)
         judge.restore(record, THEN, stored=True)
     judge.on_time_passed(30, THEN)
     assert judge.forget_one(LATER) is None  # A stored time alone is not believed.

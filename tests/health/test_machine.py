@@ -2,7 +2,7 @@
 
 import pytest
 
-from gpubus.events import Alarm
+from gpubus.protocol.agent import Alarm
 from gpubus_health.faults import MAX_FAULTS
 from gpubus_health.policy import Policy
 from tests.health.cards import Story

@@ -1,6 +1,6 @@
 import pytest
 
-from gpubus.errors import UserError
+from gpubus.base.errors import UserError
 from gpubus.xids import CATALOG
 from gpubus_health.policy import Policy
 

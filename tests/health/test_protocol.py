@@ -9,14 +9,14 @@ from datetime import UTC, datetime
 import pytest
 from msgspec import Raw
 
-from gpubus.events import Event, Heartbeat, Hello, Progress, Reading, Receipt
-from gpubus.messages import decode, encode
-from gpubus_health.judge import Judge
+from gpubus.protocol.agent import Event, Heartbeat, Hello, Progress, Reading, Receipt
+from gpubus.protocol.messages import decode, encode
+from gpubus_health.fleet_health import FleetHealth
+from gpubus_health.gpu_state import GpuState
 from gpubus_health.policy import Policy
-from gpubus_health.record import Record
 from gpubus_health.store import receipts_for
-from gpubus_node_agent.journal import Journal
-from gpubus_node_agent.outbox import Outbox
+from gpubus_node_agent.store.event_queue import EventQueue
+from gpubus_node_agent.store.journal import Journal
 from tests.health.cards import card
 
 NOW = datetime.now(UTC)
@@ -71,7 +71,7 @@ class World:
         return event
 
     def start_agent(self):
-        self.outbox = Outbox("n", self.journal, f"boot-{self.boots}")
+        self.outbox = EventQueue("n", self.journal, f"boot-{self.boots}")
         for gpu in CARDS:
             self.record(gpu, "check", card=CARDS[gpu], reading=Reading())
         self.sessions += 1
@@ -88,9 +88,9 @@ class World:
         self.send(Hello(node="n", gpus=self.outbox.progress(), **hello))
 
     def start_health(self):
-        self.judge = Judge(Policy(), 30)
+        self.judge = FleetHealth(Policy(), 30)
         for data in self.records.values():
-            self.judge.restore(decode(data, Record), NOW, stored=True)
+            self.judge.restore(decode(data, GpuState), NOW, stored=True)
         if self.summary:
             self.judge.restore_summary(self.summary, None)
 
@@ -230,7 +230,7 @@ async def test_after_a_wipe_nothing_is_healthy_before_the_backlog_is_judged():
 
 
 def test_a_record_from_a_newer_version_is_not_taken_for_a_clean_one():
-    judge = Judge(Policy(), 30)
+    judge = FleetHealth(Policy(), 30)
     copy = Progress(gpu="GPU-a", judged=0, record=Raw(b'{"version": 2, "gpu": "GPU-a"}'))
     judge.on_hello(Hello(node="n", session="s", journal="j", gpus=(copy,)), NOW)
     assert judge.records["GPU-a"].hold.reason == "record_unreadable"

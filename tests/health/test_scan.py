@@ -4,7 +4,7 @@ import gzip
 
 import pytest
 
-from gpubus_cli import scan
+from gpubus_cli.commands import scan
 
 LOG = """\
 [    5.100000] usb 1-1: new device

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import yaml
 
-from gpubus_cli.debian import cache_dir, unpack
+from gpubus_cli.install.debian import cache_dir, unpack
 from tests.rig.programs import container_tools, debian_13_source, program
 
 ROOT = Path(__file__).parents[2]

@@ -6,9 +6,9 @@ import re
 import pytest
 import yaml
 
-from gpubus.ascend import load_chips
-from gpubus.pods.vocabulary import ResourceSettings, Vocabulary
-from gpubus_cli.credentials import SECRETS
+from gpubus.model.ascend import load_chips
+from gpubus.pods.resource_names import ResourceNames, ResourceSettings
+from gpubus_cli.commands.credentials import SECRETS
 from gpubus_cli.main import main
 from tests.packaging import chart, images
 from tests.packaging.chart import pod_specs, render
@@ -127,10 +127,10 @@ def test_kube_scheduler_ignores_exactly_the_resources_that_no_node_lists(tmp_pat
     objects = render(ascend={"chips": [CHIP]}, resourceNames={"memory": "example.com/vram"})
     (tmp_path / "chips.json").write_text(objects["ConfigMap", "gpubus-files"]["data"]["chips.json"])
     settings = ResourceSettings(memory_resource="example.com/vram")
-    vocabulary = Vocabulary(settings, load_chips(tmp_path / "chips.json"))
+    names = ResourceNames(settings, load_chips(tmp_path / "chips.json"))
     config = yaml.safe_load(objects["ConfigMap", "gpubus-scheduler"]["data"]["config.yaml"])
     ignored = config["profiles"][0]["pluginConfig"][0]["args"]["ignoredResources"]
-    assert set(ignored) == vocabulary.sizes
+    assert set(ignored) == names.sizes
 
 
 @pytest.mark.parametrize(("mode", "copies"), [("hami-core", True), ("mps", False), ("none", False)])

@@ -6,8 +6,8 @@ import pytest
 from cryptography import x509
 from cryptography.x509.verification import PolicyBuilder, Store, VerificationError
 
-from gpubus.errors import UserError
-from gpubus_cli.credentials import (
+from gpubus.base.errors import UserError
+from gpubus_cli.commands.credentials import (
     ALLOCATOR_TLS,
     LOGINS,
     NATS_TLS,

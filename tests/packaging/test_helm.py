@@ -11,8 +11,8 @@ import pytest
 import trustme
 
 from gpubus import subscribe
-from gpubus.settings import BusSettings
-from gpubus_cli.nats_server import find_nats_server
+from gpubus.base.settings import BusSettings
+from gpubus_cli.install.nats_server import find_nats_server
 from tests.delivery import driver
 from tests.delivery.pods import assigned, container, gpu, pod, simple
 from tests.packaging import chart, images, monitoring

@@ -7,7 +7,7 @@ import subprocess
 import pytest
 import yaml
 
-from gpubus_cli.debian import cache_dir, unpack
+from gpubus_cli.install.debian import cache_dir, unpack
 from tests.packaging import monitoring
 from tests.rig.programs import debian_13_source
 

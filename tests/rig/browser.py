@@ -7,7 +7,7 @@ import shutil
 
 from playwright.sync_api import sync_playwright
 
-from gpubus_cli.debian import cache_dir, unpack
+from gpubus_cli.install.debian import cache_dir, unpack
 
 _PACKAGES = ["chromium-headless-shell", "fonts-dejavu-core"]
 

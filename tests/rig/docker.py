@@ -5,7 +5,7 @@ import fcntl
 import os
 import subprocess
 
-from gpubus_cli.debian import cache_dir, unpack
+from gpubus_cli.install.debian import cache_dir, unpack
 from tests.rig.network import iptables_folder
 from tests.rig.programs import container_tools, containerd_folder, debian_13_source, program
 

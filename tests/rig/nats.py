@@ -9,10 +9,10 @@ from pathlib import Path
 
 import trustme
 
+from gpubus.base.settings import BusSettings
 from gpubus.roles import ROLES, authorization_config
-from gpubus.settings import BusSettings
-from gpubus_cli.debian import cache_dir, unpack
-from gpubus_cli.nats_server import find_nats_server
+from gpubus_cli.install.debian import cache_dir, unpack
+from gpubus_cli.install.nats_server import find_nats_server
 from tests.rig.process import Process, free_port
 
 DEBIAN_RELEASES = {"2.9": "bookworm", "2.10": "trixie"}

@@ -4,7 +4,7 @@ import contextlib
 import urllib.request
 from pathlib import Path
 
-from gpubus_cli.debian import cache_dir, unpack
+from gpubus_cli.install.debian import cache_dir, unpack
 from tests.rig.relay import join
 
 _IPTABLES = ["iptables", "libip4tc2", "libip6tc2", "libxtables12"]

@@ -7,7 +7,7 @@ import platform
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
-from gpubus_cli.debian import cache_dir, unpack
+from gpubus_cli.install.debian import cache_dir, unpack
 
 KUBERNETES = "1.34.3"
 _SERVER = f"kubernetes-server=={KUBERNETES}"

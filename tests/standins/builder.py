@@ -5,7 +5,7 @@ import os
 import subprocess
 from pathlib import Path
 
-from gpubus_cli.debian import cache_dir
+from gpubus_cli.install.debian import cache_dir
 
 
 def build(source: Path, soname: str) -> Path:

@@ -13,36 +13,48 @@ if TYPE_CHECKING:
 # By section of the help. name: (a function that takes one Settings struct, its line in the help)
 SECTIONS = {
     "Try it": {
-        "demo": ("gpubus_cli.demo:demo", "Run a short story on a simulated fleet."),
-        "up": ("gpubus_cli.local:up", "Run NATS and the three services on this machine."),
+        "demo": ("gpubus_cli.commands.demo:demo", "Run a short story on a simulated fleet."),
+        "up": ("gpubus_cli.commands.up:up", "Run NATS and the three services on this machine."),
     },
     "Look": {
-        "status": ("gpubus_cli.status:status", "Show each card's health, use and pods."),
+        "status": ("gpubus_cli.commands.status:status", "Show each card's health, use and pods."),
         "dashboard": ("gpubus_cli.dashboard.server:dashboard", "Serve a live page of the fleet."),
-        "watch": ("gpubus_cli.faults:watch", "Follow health messages live."),
-        "history": ("gpubus_cli.history:history", "List what has happened to a GPU."),
-        "scan": ("gpubus_cli.scan:scan", "Explain the Xids in a saved kernel log."),
+        "watch": ("gpubus_cli.commands.faults:watch", "Follow health messages live."),
+        "history": ("gpubus_cli.commands.history:history", "List what has happened to a GPU."),
+        "scan": ("gpubus_cli.commands.scan:scan", "Explain the Xids in a saved kernel log."),
         "doctor": ("gpubus_cli.doctor.command:doctor", "Check the installation."),
     },
     "Pods": {
-        "explain": ("gpubus_cli.explain:explain", "Say why a pod waits, or what it was given."),
-        "plan": ("gpubus_cli.plan:plan", "Show where pods would go, booking nothing."),
-        "submit": ("gpubus_cli.pods:submit", "Send pods to an allocator that has no cluster."),
-        "release": ("gpubus_cli.pods:release", "Free a submitted pod's devices."),
+        "explain": (
+            "gpubus_cli.commands.explain:explain",
+            "Say why a pod waits, or what it was given.",
+        ),
+        "plan": ("gpubus_cli.commands.plan:plan", "Show where pods would go, booking nothing."),
+        "submit": (
+            "gpubus_cli.commands.pods:submit",
+            "Send pods to an allocator that has no cluster.",
+        ),
+        "release": ("gpubus_cli.commands.pods:release", "Free a submitted pod's devices."),
     },
     "Maintenance": {
-        "hold": ("gpubus_cli.faults:hold", "Take a GPU out of service."),
-        "clear": ("gpubus_cli.faults:clear", "Return a GPU to service."),
-        "pause": ("gpubus_cli.faults:pause", "Make a node's agent let go of the driver."),
-        "resume": ("gpubus_cli.faults:resume", "End a pause."),
-        "inject": ("gpubus_cli.faults:inject", "Raise an Xid on a simulated GPU."),
+        "hold": ("gpubus_cli.commands.faults:hold", "Take a GPU out of service."),
+        "clear": ("gpubus_cli.commands.faults:clear", "Return a GPU to service."),
+        "pause": ("gpubus_cli.commands.faults:pause", "Make a node's agent let go of the driver."),
+        "resume": ("gpubus_cli.commands.faults:resume", "End a pause."),
+        "inject": ("gpubus_cli.commands.faults:inject", "Raise an Xid on a simulated GPU."),
     },
     "Services and set-up": {
         "node-agent": ("gpubus_node_agent.main:run", "Report a node's GPUs and their faults."),
         "health": ("gpubus_health.main:run", "Turn hardware events into device health."),
         "allocator": ("gpubus_allocator.main:run", "Place pods and write their annotations."),
-        "credentials": ("gpubus_cli.credentials:credentials", "Make or renew the chart's Secrets."),
-        "completion": ("gpubus_cli.completion:completion", "Print a shell's completion script."),
+        "credentials": (
+            "gpubus_cli.commands.credentials:credentials",
+            "Make or renew the chart's Secrets.",
+        ),
+        "completion": (
+            "gpubus_cli.commands.completion:completion",
+            "Print a shell's completion script.",
+        ),
     },
 }
 COMMANDS = {name: entry for section in SECTIONS.values() for name, entry in section.items()}
@@ -52,17 +64,19 @@ _EXIT_ON_SIGNAL = 128  # plus the signal's number, as shells report it
 
 
 class _LazyGroup(click.Group):
+    """Imports a subcommand only when it is run, which keeps `--help` fast."""
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(COMMANDS)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name in COMMANDS:
-            from gpubus_cli.commands import build_command
+            from gpubus_cli.from_settings import build_command
 
             return build_command(cmd_name, *COMMANDS[cmd_name])
         if ctx.resilient_parsing or cmd_name.startswith("-"):
             return None
-        from gpubus.errors import suggest
+        from gpubus.base.errors import suggest
 
         raise click.UsageError(f"no command is named {cmd_name}{suggest(cmd_name, COMMANDS)}", ctx)
 

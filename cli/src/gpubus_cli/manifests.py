@@ -10,12 +10,12 @@ from uuid import NAMESPACE_DNS, uuid5
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
-from gpubus.conversion import check_spelling, convert
-from gpubus.documents import read_documents
-from gpubus.errors import UserError, suggest
+from gpubus.base.errors import UserError, suggest
+from gpubus.base.settings import about
+from gpubus.base.validation import check_spelling, convert
+from gpubus.base.yaml_files import read_documents
 from gpubus.kube.objects import Metadata, Object, Part, Pod, ResourceQuota
-from gpubus.settings import about
-from gpubus_cli.render import note, with_progress
+from gpubus_cli.output.render import note, with_progress
 
 T = TypeVar("T")
 

@@ -5,9 +5,11 @@ from datetime import datetime
 
 from msgspec import Struct
 
-from gpubus.messages import Allocation, Inventory, Judgement, NodeHealth, State
-from gpubus_allocator.queries import Holder
-from gpubus_cli.cards import GRAVITY, Card, delivery_problem, node_cards
+from gpubus.protocol.allocations import Allocation
+from gpubus.protocol.allocator import BookedCard
+from gpubus.protocol.health import Judgement, NodeHealth, State
+from gpubus.protocol.inventory import Inventory
+from gpubus_cli.output.card_status import GRAVITY, CardStatus, delivery_problem, node_cards
 
 FEED_LENGTH = 50
 
@@ -26,7 +28,7 @@ class CardView(Struct, gc=False):
     memory_mib: tuple[int, int]  # booked and total
     cores: tuple[int, int]
     devices: list[DeviceView]
-    pods: list[Holder]
+    pods: list[BookedCard]
 
 
 class NodeView(Struct, gc=False):
@@ -52,6 +54,8 @@ class Entry(Struct, gc=False):
 
 
 class Board:
+    """Every node's view and the recent events, updated as messages arrive."""
+
     def __init__(self) -> None:
         self.nodes: dict[str, NodeView] = {}
         self.totals: Counter[str] = Counter()
@@ -66,7 +70,7 @@ class Board:
             del self._words[name]
 
     def add_node(
-        self, inventory: Inventory, health: NodeHealth | None, holders: list[Holder]
+        self, inventory: Inventory, health: NodeHealth | None, holders: list[BookedCard]
     ) -> None:
         cards = list(node_cards(inventory, health, holders))
         totals: Counter[str] = Counter(card.verdict.state for card in cards)
@@ -122,12 +126,12 @@ def _append(feed: dict[object, Entry], key: object, entry: Entry) -> None:
         del feed[min(feed, key=lambda key: feed[key].time.timestamp())]
 
 
-def _models(cards: list[Card]) -> str:
+def _models(cards: list[CardStatus]) -> str:
     counts = Counter(card.model for card in cards)
     return ", ".join(f"{count} \N{MULTIPLICATION SIGN} {model}" for model, count in counts.items())
 
 
-def _card_view(card: Card) -> CardView:
+def _card_view(card: CardStatus) -> CardView:
     held = {device for holder in card.holders for device in holder.devices}
     return CardView(
         uuid=card.uuid,

@@ -6,17 +6,19 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from typing import NoReturn
 
-from gpubus import subjects
-from gpubus.bus import BUS_ERRORS, Bus, connect
-from gpubus.errors import UserError
-from gpubus.messages import Allocation, BadMessageError, Judgement, Message, decode
-from gpubus.service import together
-from gpubus.settings import BusSettings
-from gpubus.view import FleetView
-from gpubus_allocator.queries import WHO, Holder, WaitingPods
-from gpubus_cli.cards import read_holders
+from gpubus.base.errors import UserError
+from gpubus.base.settings import BusSettings
+from gpubus.bus.connection import BUS_ERRORS, Bus, connect
+from gpubus.bus.fleet_view import FleetView
+from gpubus.protocol import subjects
+from gpubus.protocol.allocations import Allocation
+from gpubus.protocol.allocator import WHO, BookedCard, WaitingPods
+from gpubus.protocol.health import Judgement
+from gpubus.protocol.messages import BadMessageError, Message, decode
+from gpubus.runtime.tasks import together
+from gpubus_cli.commands.history import read_history
 from gpubus_cli.dashboard.board import Board
-from gpubus_cli.history import read_history
+from gpubus_cli.output.card_status import read_booked_cards
 
 _TICK_SECONDS = 0.25
 _RECHECK_SECONDS = 5.0
@@ -25,12 +27,14 @@ _REST_PER_SECOND_ASKED = 10  # The allocator has pods to place.
 
 
 class Follower:
+    """Feeds a `Board` from the bus, and asks the allocator for what it does not publish."""
+
     def __init__(self) -> None:
         self.waiting = WaitingPods(pods=(), total=0)
         self._board = Board()
         self._stale: set[str] = set()
         self._view = FleetView(self._stale.add)
-        self._holders: dict[str, list[Holder]] = {}
+        self._holders: dict[str, list[BookedCard]] = {}
         self._bus: Bus | None = None
         self._allocator_problem = ""
         self._recheck_at = 0.0
@@ -99,7 +103,7 @@ class Follower:
             self._recheck_at = began + _RECHECK_SECONDS
             try:
                 bus.require_connection()
-                holders = await read_holders(bus)
+                holders = await read_booked_cards(bus)
                 self.waiting = await bus.ask(subjects.WAITING(), Message(), WaitingPods, WHO)
             except (UserError, BadMessageError, *BUS_ERRORS) as error:
                 self._allocator_problem = f"Pods may be out of date: {error}"

@@ -8,10 +8,10 @@ import structlog
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from gpubus.errors import UserError
-from gpubus.messages import encode
-from gpubus.monitoring import listening
-from gpubus.settings import BusSettings, Port, Settings, about
+from gpubus.base.errors import UserError
+from gpubus.base.settings import BusSettings, Port, Settings, about
+from gpubus.http.probes import listening
+from gpubus.protocol.messages import encode
 from gpubus_cli.dashboard.follower import Follower
 
 log = structlog.get_logger()

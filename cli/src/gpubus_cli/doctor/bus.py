@@ -3,18 +3,19 @@
 import asyncio
 from contextlib import suppress
 
-from gpubus import subjects
-from gpubus.bus import BUS_ERRORS, Bus, connect
-from gpubus.bus_lock import BusLock
-from gpubus.errors import UserError
-from gpubus.leader import LockError
-from gpubus.messages import Inventory, Message
+from gpubus.base.errors import UserError
+from gpubus.base.settings import BusSettings
+from gpubus.bus.connection import BUS_ERRORS, Bus, connect
+from gpubus.bus.fleet_view import FleetView
+from gpubus.bus.lock import BusLock
+from gpubus.protocol import subjects
+from gpubus.protocol.allocator import WHO, WaitingPods
+from gpubus.protocol.inventory import Inventory
+from gpubus.protocol.messages import Message
 from gpubus.roles import OPERATOR, ROLES, VIEWER
-from gpubus.settings import BusSettings
-from gpubus.view import FleetView
-from gpubus_allocator.queries import WHO, WaitingPods
+from gpubus.runtime.election import LockError
 from gpubus_cli.doctor.finding import Finding, some
-from gpubus_cli.render import counted
+from gpubus_cli.output.render import counted
 
 _RENEWAL_SECONDS = 4  # A leader renews its lock every second.
 _THROUGH_THE_BUS = ("health", "allocator", "agents", "limits")

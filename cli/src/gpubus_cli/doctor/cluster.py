@@ -8,11 +8,11 @@ from typing import Any
 
 import msgspec
 
-from gpubus.errors import UserError
+from gpubus.base.errors import UserError
 from gpubus.kube.client import ApiError, Kube, connect_kube, has_cluster
 from gpubus.kube.lease import own_namespace
-from gpubus.pods.vocabulary import MIG_PREFIX
-from gpubus_allocator.routing import DEFAULT, DIRECT, EXTENDED
+from gpubus.pods.resource_names import MIG_PREFIX
+from gpubus_allocator.admission.routing import DEFAULT, DIRECT, EXTENDED
 from gpubus_cli.doctor.finding import Finding
 from gpubus_cli.doctor.rights import DRA_RIGHTS, RIGHTS, Right
 

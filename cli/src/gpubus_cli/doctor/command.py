@@ -6,27 +6,27 @@ from typing import Annotated
 
 import click
 
-from gpubus.errors import UserError
-from gpubus.settings import BusSettings, Output, Settings, about
+from gpubus.base.errors import UserError
+from gpubus.base.settings import BusSettings, Output, Settings, about
 from gpubus_cli.doctor.bus import check_bus
 from gpubus_cli.doctor.cluster import check_cluster
 from gpubus_cli.doctor.finding import Finding
-from gpubus_cli.doctor.node import NodeOptions, check_node
-from gpubus_cli.render import coloured, counted, print_json, wrapped
+from gpubus_cli.doctor.node import NodeCheckSettings, check_node
+from gpubus_cli.output.render import coloured, counted, print_json, wrapped
 
 
-class DoctorOptions(Settings, frozen=True, kw_only=True):
+class DoctorSettings(Settings, frozen=True, kw_only=True):
     bus: BusSettings = BusSettings()
     kubeconfig: Annotated[Path | None, about("The cluster to check. In a pod, its own.")] = None
     namespace: Annotated[
         str,
         about("Where to try the webhook, as a dry run.", short="-n", pattern=r"\A[a-z0-9-]+\Z"),
     ] = "default"
-    node: NodeOptions = NodeOptions()
+    node: NodeCheckSettings = NodeCheckSettings()
     output: Output = "table"
 
 
-async def doctor(options: DoctorOptions) -> None:
+async def doctor(options: DoctorSettings) -> None:
     """Check the bus, the services, the cluster and this node, and say how to mend what is wrong.
 
     It changes nothing. The exit status is 1 if a check fails.

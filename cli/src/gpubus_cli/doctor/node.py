@@ -8,19 +8,21 @@ from typing import Annotated
 
 import msgspec
 
-from gpubus.messages import Inventory
-from gpubus.pods.vocabulary import ASCEND_PREFIX
-from gpubus.settings import AscendChips, Settings, about
+from gpubus.base.settings import AscendChips, Settings, about
+from gpubus.pods.resource_names import ASCEND_PREFIX
+from gpubus.protocol.inventory import Inventory
 from gpubus_cli.doctor.finding import Finding
 from gpubus_cli.doctor.visible_devices import check_visible_devices
-from gpubus_cli.render import counted
-from gpubus_node_agent.backends.base import DriverUnavailableError
-from gpubus_node_agent.delivery import DeliverySettings, checkpoint, nvidia_spec
-from gpubus_node_agent.delivery.runtime import cdi_problem
-from gpubus_node_agent.delivery.tokens import advertised
-from gpubus_node_agent.hardware import find_driver_root
-from gpubus_node_agent.probe import Options, Polled, Surveyed
-from gpubus_node_agent.probe_link import start_probe
+from gpubus_cli.output.render import counted
+from gpubus_node_agent.delivery import DeliverySettings
+from gpubus_node_agent.delivery.cdi import nvidia_spec
+from gpubus_node_agent.delivery.device_plugin.tokens import advertised
+from gpubus_node_agent.delivery.kubelet import checkpoint
+from gpubus_node_agent.delivery.kubelet.runtime import cdi_problem
+from gpubus_node_agent.driver.base import DriverUnavailableError
+from gpubus_node_agent.driver.worker import Options, Polled, Surveyed
+from gpubus_node_agent.driver.worker_client import start_worker
+from gpubus_node_agent.hardware.supervisor import find_driver_root
 from gpubus_node_agent.settings import HardwareSettings
 
 _AGENT, _HARDWARE = DeliverySettings(), HardwareSettings()
@@ -29,7 +31,7 @@ _RIVAL_SOCKET = re.compile(r"nvidia|hami|vgpu|ascend", re.IGNORECASE)
 _ON_THE_NODE = "run this on a GPU node, or in its agent's pod."
 
 
-class NodeOptions(Settings, frozen=True, kw_only=True):
+class NodeCheckSettings(Settings, frozen=True, kw_only=True):
     host_root: Annotated[Path | None, about("The node's root. Default: /host, else /.")] = None
     driver_root: Annotated[Path | None, about("As for node-agent.")] = None
     kubelet_dir: Annotated[Path, about("As for node-agent.")] = _AGENT.kubelet_dir
@@ -47,7 +49,7 @@ class _Checkpoint(msgspec.Struct, rename="pascal"):
     data: _Registered
 
 
-async def check_node(options: NodeOptions, fleet: list[Inventory]) -> list[Finding]:
+async def check_node(options: NodeCheckSettings, fleet: list[Inventory]) -> list[Finding]:
     plugin_dir = DeliverySettings(kubelet_dir=options.kubelet_dir).plugin_dir
     try:
         has_kubelet = plugin_dir.is_dir()
@@ -64,7 +66,7 @@ async def check_node(options: NodeOptions, fleet: list[Inventory]) -> list[Findi
     return [driver, cdi, _rival_plugins(plugin_dir), check_visible_devices(root)]
 
 
-async def _driver(options: NodeOptions, needed: bool) -> tuple[Finding, str | None]:
+async def _driver(options: NodeCheckSettings, needed: bool) -> tuple[Finding, str | None]:
     """Also the driver's version, if it is NVIDIA's."""
     probing = Options(
         driver_root=str(options.driver_root or find_driver_root()),
@@ -75,7 +77,7 @@ async def _driver(options: NodeOptions, needed: bool) -> tuple[Finding, str | No
     )
     polls: dict[str, Polled] = {}
     try:
-        async with start_probe(probing) as probe, asyncio.timeout(2 * probing.hang_seconds):
+        async with start_worker(probing) as probe, asyncio.timeout(2 * probing.hang_seconds):
             survey = await probe.receive()
             assert isinstance(survey, Surveyed)
             while not polls.keys() >= set(survey.gpus):
@@ -101,7 +103,7 @@ async def _driver(options: NodeOptions, needed: bool) -> tuple[Finding, str | No
     return Finding("driver", "failed", problem, fix), version if nvidia else None
 
 
-async def _cdi(options: NodeOptions, nvidia_version: str | None) -> Finding:
+async def _cdi(options: NodeCheckSettings, nvidia_version: str | None) -> Finding:
     problem = await cdi_problem(options.runtime_socket)
     if not problem and nvidia_version:
         path = options.nvidia_cdi_spec or nvidia_spec.find_spec(options.cdi_dir)

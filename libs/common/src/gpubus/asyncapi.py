@@ -1,15 +1,21 @@
-"""The public subjects as an AsyncAPI document: `python -m gpubus.asyncapi > docs/asyncapi.json`"""
+"""The public subjects as an AsyncAPI document.
+
+Run `python -m gpubus.asyncapi > docs/asyncapi.json` after a change.
+"""
 
 import json
 from typing import Any
 
 import msgspec
 
-from gpubus import subjects
-from gpubus.events import Event
-from gpubus.messages import VERSION, Allocation, DeviceHealth, Inventory
+from gpubus.protocol import subjects
+from gpubus.protocol.agent import Event
+from gpubus.protocol.allocations import Allocation
+from gpubus.protocol.health import DeviceHealth
+from gpubus.protocol.inventory import Inventory
+from gpubus.protocol.messages import VERSION
+from gpubus.protocol.subjects import STREAMS, Subject
 from gpubus.roles import ROLES
-from gpubus.subjects import STREAMS, Subject
 
 PUBLIC: dict[Subject, tuple[type, str]] = {
     subjects.HEALTH: (DeviceHealth, "One logical device, for each event that reaches it."),

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from gpubus import subjects as s
-from gpubus.subjects import Stream
+from gpubus.protocol import subjects as s
+from gpubus.protocol.subjects import Stream
 
 GUESTS = "_R_"  # where NATS takes replies for other accounts
 _ACCOUNT = "GPUBUS"

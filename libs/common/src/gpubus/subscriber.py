@@ -13,12 +13,13 @@ import nats.errors
 from nats.aio.msg import Msg
 from nats.js.api import AckPolicy, ConsumerConfig, DeliverPolicy
 
-from gpubus.bus import BUS_ERRORS, RETRY_SECONDS, Bus, connect
-from gpubus.errors import UserError
-from gpubus.messages import BadMessageError, DeviceHealth, decode
-from gpubus.racing import keeping_cancellation
-from gpubus.settings import BusSettings
-from gpubus.subjects import HEALTH, HEALTH_STREAM
+from gpubus.base.cancellation import keeping_cancellation
+from gpubus.base.errors import UserError
+from gpubus.base.settings import BusSettings
+from gpubus.bus.connection import BUS_ERRORS, RETRY_SECONDS, Bus, connect
+from gpubus.protocol.health import DeviceHealth
+from gpubus.protocol.messages import BadMessageError, decode
+from gpubus.protocol.subjects import HEALTH, HEALTH_STREAM
 
 _BATCH = 256
 _REDELIVER_SECONDS = 10

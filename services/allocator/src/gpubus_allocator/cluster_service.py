@@ -7,30 +7,31 @@ import aiohttp
 import structlog
 from yarl import URL
 
-from gpubus import subjects
-from gpubus.bus import connect
-from gpubus.errors import UserError
+from gpubus.base.errors import UserError
+from gpubus.bus.connection import connect
 from gpubus.kube.client import Kube
 from gpubus.kube.lease import LeaseLock, own_namespace
-from gpubus.leader import Election, Term
-from gpubus.messages import Judgement, Message
-from gpubus.service import first_of, together
-from gpubus_allocator.announcer import Announcer
-from gpubus_allocator.answers import Answers
-from gpubus_allocator.conditions import NodeConditions, PodWarnings
-from gpubus_allocator.engine import Engine
-from gpubus_allocator.entrances.cluster import ClusterPods, ClusterWatches
-from gpubus_allocator.entrances.extender import Extender
-from gpubus_allocator.eviction import Evictor
-from gpubus_allocator.fleet_feed import fleet_view
+from gpubus.kube.status_writer import StatusWriter
+from gpubus.protocol import subjects
+from gpubus.protocol.health import Judgement
+from gpubus.protocol.messages import Message
+from gpubus.runtime.election import Election, Term
+from gpubus.runtime.tasks import first_of, together
+from gpubus_allocator.admission.webhook import review
+from gpubus_allocator.bus.announcer import Announcer
+from gpubus_allocator.bus.fleet_feed import fleet_view
+from gpubus_allocator.cluster.extender import Extender
+from gpubus_allocator.cluster.failover import as_leader, on_the_leader
+from gpubus_allocator.cluster.pod_store import ClusterPods, ClusterWatches
+from gpubus_allocator.faults.conditions import NodeConditions, PodWarnings
+from gpubus_allocator.faults.eviction import Evictor
+from gpubus_allocator.http.server import Handler, serve
+from gpubus_allocator.http.tls import Credentials
+from gpubus_allocator.ledger.ledger import Ledger
 from gpubus_allocator.metrics import ADMISSION_SECONDS
-from gpubus_allocator.outbox import Outbox
-from gpubus_allocator.placement.ledger import Ledger
-from gpubus_allocator.server import Handler, serve
+from gpubus_allocator.queries.handlers import QueryHandlers
+from gpubus_allocator.scheduling.engine import Engine
 from gpubus_allocator.settings import AllocatorSettings
-from gpubus_allocator.succession import in_office, on_the_leader
-from gpubus_allocator.tls import Credentials
-from gpubus_allocator.webhook import review
 
 log = structlog.get_logger()
 
@@ -38,9 +39,11 @@ LEASE = "gpubus-allocator"
 
 
 class ClusterService:
+    """Wires the scheduler to the API server, the bus, its ports and the election."""
+
     def __init__(self, settings: AllocatorSettings, ledger: Ledger, kube: Kube) -> None:
         self._settings = settings
-        self._announcer, self._notices, self._urgent = Announcer(), Outbox(), Outbox()
+        self._announcer, self._notices, self._urgent = Announcer(), StatusWriter(), StatusWriter()
         pods = ClusterPods(kube, self._notices, self._announcer)
         self.engine = engine = Engine(
             ledger, pods, settings.placement.policies, settings.starvation_seconds
@@ -91,7 +94,7 @@ class ClusterService:
 
     async def _lead(self, term: Term) -> None:
         engine = self.engine
-        async with in_office(term, engine, self._watches.pods):
+        async with as_leader(term, engine, self._watches.pods):
             await together(
                 engine.run(),
                 self._speak(),
@@ -108,7 +111,7 @@ class ClusterService:
             connect(self._settings.bus, "allocator", wait=True) as bus,
             bus.listen(subjects.HISTORY(), Judgement, self._warnings.judge),
         ):
-            await Answers(self.engine).serve(bus)
+            await QueryHandlers(self.engine).serve(bus)
             for subject in (subjects.SUBMIT, subjects.RELEASE):
                 await bus.answer(subject(), Message, _refuse_local_pods)
             log.info("deciding")

@@ -7,23 +7,23 @@ from contextlib import AsyncExitStack, suppress
 import structlog
 from prometheus_client import REGISTRY
 
-from gpubus import subjects
-from gpubus.bus import Bus, NobodyAnsweredError, connect
-from gpubus.errors import UserError
+from gpubus.base.errors import UserError
+from gpubus.bus.connection import Bus, NobodyAnsweredError, connect
+from gpubus.http.probes import monitored
 from gpubus.kube.client import connect_kube, has_cluster
-from gpubus.messages import Message
-from gpubus.monitoring import monitored
-from gpubus.service import together
-from gpubus_allocator.announcer import Announcer
-from gpubus_allocator.answers import Answers
+from gpubus.protocol import subjects
+from gpubus.protocol.allocator import WHO, WaitingPods
+from gpubus.protocol.messages import Message
+from gpubus.runtime.tasks import together
+from gpubus_allocator.bus.announcer import Announcer
+from gpubus_allocator.bus.fleet_feed import fleet_view
 from gpubus_allocator.cluster_service import ClusterService
-from gpubus_allocator.engine import Engine
-from gpubus_allocator.entrances.local import LocalPods
-from gpubus_allocator.fleet_feed import fleet_view
+from gpubus_allocator.ledger.ledger import Ledger
 from gpubus_allocator.metrics import LedgerMetrics
-from gpubus_allocator.placement.ledger import Ledger
-from gpubus_allocator.queries import WHO, WaitingPods
+from gpubus_allocator.queries.handlers import QueryHandlers
+from gpubus_allocator.scheduling.engine import Engine
 from gpubus_allocator.settings import AllocatorSettings
+from gpubus_allocator.standalone.pod_store import StandalonePods
 
 log = structlog.get_logger()
 
@@ -36,7 +36,7 @@ async def run(settings: AllocatorSettings) -> None:
     # A full collection of a large ledger stalls decisions, and finds next to nothing.
     gc.set_threshold(20_000, 20, 1000)
     in_cluster = has_cluster(settings.kubeconfig)
-    ledger = Ledger(settings.placement.vocabulary(), in_cluster=in_cluster)
+    ledger = Ledger(settings.placement.names(), in_cluster=in_cluster)
     if not in_cluster:
         await _without_cluster(settings, ledger)
         return
@@ -53,7 +53,7 @@ async def _without_cluster(settings: AllocatorSettings, ledger: Ledger) -> None:
         await stack.enter_async_context(monitored(settings.monitoring, lambda: not_ready))
         bus = await stack.enter_async_context(connect(settings.bus, "allocator", wait=True))
         announcer = Announcer()
-        pods = LocalPods(bus, announcer)
+        pods = StandalonePods(bus, announcer)
         engine = Engine(ledger, pods, settings.placement.policies, settings.starvation_seconds)
         pods.engine = engine
         _export_metrics(engine)
@@ -64,7 +64,7 @@ async def _without_cluster(settings: AllocatorSettings, ledger: Ledger) -> None:
             await view.caught_up.wait()
             await _refuse_a_rival(bus)
             await pods.load()
-            await Answers(engine).serve(bus)
+            await QueryHandlers(engine).serve(bus)
             await bus.round_trip()  # so that the server knows of our subscriptions
             not_ready = None
             log.info("ready", pods_from="bus")

@@ -9,10 +9,10 @@ from prometheus_client import Counter, Gauge, Histogram
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
+from gpubus.base.quantities import MIB
 from gpubus.kube.objects import Pod
-from gpubus.quantities import MIB
-from gpubus_allocator.placement.ledger import Ledger
-from gpubus_allocator.placement.reasons import Waiting
+from gpubus_allocator.ledger.ledger import Ledger
+from gpubus_allocator.placement.wait_reasons import Waiting
 
 _FAST = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.05, 0.25)
 

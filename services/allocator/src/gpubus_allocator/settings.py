@@ -3,12 +3,12 @@
 from pathlib import Path
 from typing import Annotated
 
-from gpubus.ascend import load_chips
-from gpubus.errors import UserError
-from gpubus.monitoring import MonitoringSettings
+from gpubus.base.errors import UserError
+from gpubus.base.settings import AscendChips, BusSettings, Port, Settings, about
+from gpubus.http.probes import MonitoringSettings
+from gpubus.model.ascend import load_chips
 from gpubus.pods.preferences import Policy
-from gpubus.pods.vocabulary import ResourceSettings, Vocabulary
-from gpubus.settings import AscendChips, BusSettings, Port, Settings, about
+from gpubus.pods.resource_names import ResourceNames, ResourceSettings
 from gpubus_allocator.placement.place import Policies
 
 
@@ -26,8 +26,8 @@ class PlacementSettings(Settings, frozen=True, kw_only=True):
     def policies(self) -> Policies:
         return Policies(self.node_policy, self.card_policy)
 
-    def vocabulary(self) -> Vocabulary:
-        return Vocabulary(self.resources, load_chips(self.ascend_chips))
+    def names(self) -> ResourceNames:
+        return ResourceNames(self.resources, load_chips(self.ascend_chips))
 
 
 class AllocatorSettings(Settings, frozen=True, kw_only=True):

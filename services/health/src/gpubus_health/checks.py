@@ -5,17 +5,17 @@ from datetime import timedelta
 
 from msgspec.structs import replace
 
-from gpubus.events import Event, Reading
+from gpubus.protocol.agent import Event, Reading
 from gpubus.xids import Action
 from gpubus_health import faults
+from gpubus_health.gpu_state import GpuState
 from gpubus_health.policy import ADVICE, GRAVE, Policy, driver_request
-from gpubus_health.record import Record
 
 # How long the counters may trail the Xid that explains them.
 _COUNTER_LAG = timedelta(seconds=60)
 
 
-def judge_reading(record: Record, event: Event, reading: Reading, policy: Policy) -> Record:
+def judge_reading(record: GpuState, event: Event, reading: Reading, policy: Policy) -> GpuState:
     """Only a change opens a fault, so that an operator's clear stands until something is new."""
     asked = record.driver_asks
     if record.reading and record.reading.remap_pending and reading.remap_pending is False:

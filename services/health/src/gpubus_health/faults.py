@@ -6,10 +6,10 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from gpubus.devices import Gpu
-from gpubus.events import Event
+from gpubus.model.devices import Gpu
+from gpubus.protocol.agent import Event
+from gpubus_health.gpu_state import Fault, GpuState
 from gpubus_health.policy import ENDED_BY_RESET, GRAVE
-from gpubus_health.record import Fault, Record
 from gpubus_health.scope import reaches
 
 MAX_FAULTS = 64
@@ -31,7 +31,7 @@ def _gravity(fault: Fault) -> tuple[int, bool]:
     return rank, fault.xid is not None
 
 
-def add(record: Record, fault: Fault) -> Record:
+def add(record: GpuState, fault: Fault) -> GpuState:
     if record.card:
         fault = _bind(fault, record.card)
     kept = [old for old in record.faults if not (old.outlived and _same(old, fault))]
@@ -55,11 +55,11 @@ def _bind(fault: Fault, card: Gpu) -> Fault:
     return replace(fault, instances=named)
 
 
-def close(record: Record, reason: str) -> Record:
+def close(record: GpuState, reason: str) -> GpuState:
     return replace(record, faults=tuple(f for f in record.faults if f.reason != reason))
 
 
-def outlive(record: Record) -> Record:
+def outlive(record: GpuState) -> GpuState:
     """After a reboot or a reset, the open faults last only until the start-up checks."""
     return replace(
         record,
@@ -70,7 +70,7 @@ def outlive(record: Record) -> Record:
     )
 
 
-def driver_now_asks(record: Record, recovery_action: int) -> Record:
+def driver_now_asks(record: GpuState, recovery_action: int) -> GpuState:
     if recovery_action:
         return replace(record, driver_asks=recovery_action)
     if record.driver_asks in ENDED_BY_RESET:
@@ -80,7 +80,7 @@ def driver_now_asks(record: Record, recovery_action: int) -> Record:
     )
 
 
-def redescribe(record: Record, card: Gpu, now: datetime) -> Record:
+def redescribe(record: GpuState, card: Gpu, now: datetime) -> GpuState:
     """The card answers, so it is not lost. A fault of MIG instances goes when they do."""
     kept = []
     for fault in close(record, "gpu_lost").faults:

@@ -9,16 +9,16 @@ import structlog
 from nats.js.errors import NotFoundError
 from prometheus_client import REGISTRY
 
-from gpubus.bus import BUS_ERRORS, RETRY_SECONDS, Bus, connect
-from gpubus.bus_lock import BusLock
-from gpubus.leader import Election, Term
-from gpubus.monitoring import MonitoringSettings, monitored
-from gpubus.service import together
-from gpubus.settings import BusSettings, about
-from gpubus_health.judge import Judge
+from gpubus.base.settings import BusSettings, about
+from gpubus.bus.connection import BUS_ERRORS, RETRY_SECONDS, Bus, connect
+from gpubus.bus.lock import BusLock
+from gpubus.http.probes import MonitoringSettings, monitored
+from gpubus.runtime.election import Election, Term
+from gpubus.runtime.tasks import together
+from gpubus_health.fleet_health import FleetHealth
+from gpubus_health.leader_loop import LeaderLoop, LeaderState
 from gpubus_health.metrics import HealthMetrics
 from gpubus_health.policy import Policy, XidActions
-from gpubus_health.sitting import Memory, Sitting
 
 log = structlog.get_logger()
 
@@ -50,6 +50,8 @@ async def run(settings: HealthSettings) -> None:
 
 
 class _Service:
+    """One replica: it stands by until it wins the election, and then runs a `LeaderLoop`."""
+
     def __init__(self, settings: HealthSettings) -> None:
         self.metrics = HealthMetrics()
         self._policy = Policy.read(settings.xid_actions, os.environ)
@@ -77,12 +79,12 @@ class _Service:
             log.info("ready")
 
     async def _lead(self, bus: Bus, term: Term) -> NoReturn:
-        term.parting_words = ""  # The next leader needs nothing from us.
-        memory = Memory(timedelta(days=self._settings.forget_days))
+        term.handover_note = ""  # The next leader needs nothing from us.
+        memory = LeaderState(timedelta(days=self._settings.forget_days))
         try:
             while True:
-                judge = Judge(self._policy, self._settings.silence_seconds)
-                sitting = Sitting(bus, term, judge, memory, self.metrics)
+                judge = FleetHealth(self._policy, self._settings.silence_seconds)
+                sitting = LeaderLoop(bus, term, judge, memory, self.metrics)
                 try:
                     if not self._streams_exist:  # After a wipe, renewing the lock makes them.
                         await bus.create_streams(update=True)

@@ -9,9 +9,9 @@ from prometheus_client import Counter, Histogram
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from gpubus.messages import Judgement, State
+from gpubus.protocol.health import Judgement, State
 from gpubus.xids import CATALOG
-from gpubus_health.judge import Judge
+from gpubus_health.fleet_health import FleetHealth
 
 _BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.1, 0.5, 2, 10, 60)
 
@@ -32,7 +32,7 @@ class HealthMetrics(Collector):
     """Only the leader reports cards, so that sums over replicas are right."""
 
     def __init__(self) -> None:
-        self.judge: Judge | None = None
+        self.judge: FleetHealth | None = None
         self._xids: Tally[tuple[str, str, str]] = Tally()
 
     def observe(self, stored: Iterable[Judgement], heard_at: float | None) -> None:

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Annotated, Self, get_args
 
-from gpubus.errors import UserError
-from gpubus.settings import about
+from gpubus.base.errors import UserError
+from gpubus.base.settings import about
 from gpubus.xids import RECOVERY_ACTION_CHANGED, Action, meaning
 
 XidActions = Annotated[tuple[str, ...], about("Overrides of the Xid table, like 13=reset_gpu.")]

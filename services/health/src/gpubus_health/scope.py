@@ -1,6 +1,6 @@
 """Which logical devices of a GPU an event reaches."""
 
-from gpubus.devices import LogicalDevice, MigInstance
+from gpubus.model.devices import LogicalDevice, MigInstance
 
 NOT_GIVEN = 0xFFFFFFFF
 

@@ -9,15 +9,16 @@ import nats.errors
 from msgspec import Raw
 from nats.aio.msg import Msg
 
-from gpubus import subjects
-from gpubus.bus import MAX_SUBJECT_BYTES, Bus
-from gpubus.events import Progress, Receipt
-from gpubus.leader import Term
-from gpubus.messages import DeviceGroup, DeviceHealth, Message, NodeHealth, decode, encode
-from gpubus.stream_writer import StreamWriter
-from gpubus.subjects import FLEET_STREAM, HEALTH_STREAM, HISTORY_STREAM, RECORD_STREAM
-from gpubus_health.judge import Batch, Judge
-from gpubus_health.record import Record
+from gpubus.bus.connection import MAX_SUBJECT_BYTES, Bus
+from gpubus.bus.stream_writer import StreamWriter
+from gpubus.protocol import subjects
+from gpubus.protocol.agent import Progress, Receipt
+from gpubus.protocol.health import DeviceGroup, DeviceHealth, NodeHealth
+from gpubus.protocol.messages import Message, decode, encode
+from gpubus.protocol.subjects import FLEET_STREAM, HEALTH_STREAM, HISTORY_STREAM, RECORD_STREAM
+from gpubus.runtime.election import Term
+from gpubus_health.fleet_health import Batch, FleetHealth
+from gpubus_health.gpu_state import GpuState
 from gpubus_health.verdicts import Groups
 
 _CHECKPOINT = subjects.CHECKPOINT("summaries")
@@ -47,7 +48,7 @@ class Store:
         if not self._term.valid():
             raise nats.errors.Error("the lead has lapsed")
 
-    async def load(self, judge: Judge, remembered: Iterable[Record], now: datetime) -> None:
+    async def load(self, judge: FleetHealth, remembered: Iterable[GpuState], now: datetime) -> None:
         """`remembered` are the records that this process wrote before the bus was last away."""
         checkpoint = 0
         summaries: list[tuple[int, NodeHealth]] = []
@@ -57,7 +58,7 @@ class Store:
             if message.subject == _CHECKPOINT:
                 checkpoint = decode(message.data, _Checkpoint).summary_seq
             else:
-                judge.restore(decode(message.data, Record), now, stored=True)
+                judge.restore(decode(message.data, GpuState), now, stored=True)
 
         def on_summary(message: Msg) -> None:
             seq = self._summary_seqs[message.subject] = message.metadata.sequence.stream
@@ -98,7 +99,7 @@ class Store:
             if health.reason != "removed"
         )
 
-    async def write(self, batch: Batch, records: dict[str, Record]) -> None:
+    async def write(self, batch: Batch, records: dict[str, GpuState]) -> None:
         """A crash part of the way repeats messages, and never loses one."""
         # Before the first wait, while `records` holds nothing newer than the batch.
         stored = {gpu: encode(record) for gpu, record in batch.records.items()}
@@ -168,7 +169,7 @@ class Store:
 
 
 def receipts_for(
-    batch: Batch, records: dict[str, Record], stored: dict[str, bytes]
+    batch: Batch, records: dict[str, GpuState], stored: dict[str, bytes]
 ) -> Iterator[tuple[str, Receipt]]:
     for node, reply in batch.replies.items():
         gpus = tuple(

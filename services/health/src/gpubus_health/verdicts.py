@@ -6,33 +6,33 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from gpubus.events import Event
-from gpubus.messages import DeviceGroup, Judgement
+from gpubus.protocol.agent import Event
+from gpubus.protocol.health import DeviceGroup, Judgement
 from gpubus_health.faults import gravest
-from gpubus_health.machine import News
-from gpubus_health.record import Fault, Record
+from gpubus_health.gpu_state import Fault, GpuState
 from gpubus_health.scope import reaches
+from gpubus_health.transitions import Change
 
 Groups = tuple[DeviceGroup, ...]
 
 
-class Doubt(NamedTuple):
+class UnknownCause(NamedTuple):
     """Why a device without a fault cannot be called healthy."""
 
     reason: str
     message: str
 
 
-CATCHING_UP = Doubt("catching_up", "Health has not judged all of this GPU's events yet.")
+CATCHING_UP = UnknownCause("catching_up", "Health has not judged all of this GPU's events yet.")
 
 
-def standing(record: Record, doubt: Doubt | None, now: datetime) -> Groups:
+def standing(record: GpuState, doubt: UnknownCause | None, now: datetime) -> Groups:
     """The devices, grouped by the gravest thing that holds for each."""
     card = record.card
     if card is None or not card.devices:
         return ()
     if doubt is None and record.blind:
-        doubt = Doubt("unmonitored", f"Faults would go unseen: {record.blind}.")
+        doubt = UnknownCause("unmonitored", f"Faults would go unseen: {record.blind}.")
     if not (record.faults or record.hold):
         return (_sound(record, doubt, now, tuple([device.id for device in card.devices])),)
     causes: dict[str, Fault] = {}
@@ -48,7 +48,7 @@ def standing(record: Record, doubt: Doubt | None, now: datetime) -> Groups:
     )
 
 
-def _failed(record: Record, fault: Fault, devices: tuple[str, ...]) -> DeviceGroup:
+def _failed(record: GpuState, fault: Fault, devices: tuple[str, ...]) -> DeviceGroup:
     message = fault.message
     if record.locked and fault.reason != "repeated_faults":
         message += " After repeated failures, it stays out until `gpubus clear`."
@@ -68,7 +68,7 @@ def _failed(record: Record, fault: Fault, devices: tuple[str, ...]) -> DeviceGro
 
 
 def _sound(
-    record: Record, doubt: Doubt | None, now: datetime, devices: tuple[str, ...]
+    record: GpuState, doubt: UnknownCause | None, now: datetime, devices: tuple[str, ...]
 ) -> DeviceGroup:
     return DeviceGroup(
         gpu=record.gpu,
@@ -81,7 +81,7 @@ def _sound(
     )
 
 
-def told(record: Record, groups: Groups, event: Event, news: News) -> Iterator[DeviceGroup]:
+def told(record: GpuState, groups: Groups, event: Event, news: Change) -> Iterator[DeviceGroup]:
     """The messages for the devices that an event reaches."""
     reached = None
     if record.card and (news.gi is not None or news.ci is not None):
@@ -130,7 +130,7 @@ def removed(before: Groups, after: Groups, now: datetime) -> Iterator[DeviceGrou
             )
 
 
-def judgement(event: Event, news: News, messages: Groups) -> Judgement:
+def judgement(event: Event, news: Change, messages: Groups) -> Judgement:
     states = {group.state for group in messages}
     return Judgement(
         node=event.node,

@@ -9,22 +9,22 @@ import structlog
 from msgspec.structs import replace
 from prometheus_client import REGISTRY
 
-from gpubus.ascend import load_chips
-from gpubus.bus import connect
-from gpubus.errors import UserError, suggest
-from gpubus.fleet import load_fleet
+from gpubus.base.errors import UserError, suggest
+from gpubus.bus.connection import connect
+from gpubus.http.probes import monitored
 from gpubus.kube.client import has_cluster
-from gpubus.messages import Inventory
-from gpubus.monitoring import monitored
-from gpubus.service import together
-from gpubus_node_agent import simulation
+from gpubus.model.ascend import load_chips
+from gpubus.protocol.inventory import Inventory
+from gpubus.runtime.tasks import together
+from gpubus.simulation.fleet_file import load_fleet
 from gpubus_node_agent.delivery import deliver, initial_delivery
-from gpubus_node_agent.gpu_operator import follow_gpu_operator
-from gpubus_node_agent.hardware import RealHardware
-from gpubus_node_agent.journal import Journal
+from gpubus_node_agent.hardware import simulation
+from gpubus_node_agent.hardware.gpu_operator import follow_gpu_operator
+from gpubus_node_agent.hardware.supervisor import RealHardware
 from gpubus_node_agent.metrics import AgentMetrics, not_ready
 from gpubus_node_agent.node import Node
 from gpubus_node_agent.settings import AgentSettings
+from gpubus_node_agent.store.journal import Journal
 from gpubus_node_agent.uplink import Uplink
 
 log = structlog.get_logger()

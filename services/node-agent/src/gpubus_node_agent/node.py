@@ -8,13 +8,15 @@ from typing import Any, Protocol
 import msgspec
 from msgspec.structs import replace
 
-from gpubus.ascend import Chip
-from gpubus.devices import Gpu, LogicalDevice, owner_uuid
-from gpubus.errors import UserError, suggest
-from gpubus.events import Command, Event, EventKind, Outcome, Receipt, Source
-from gpubus.messages import Delivery, Inventory, NodeHealth, encode
-from gpubus_node_agent.journal import Journal
-from gpubus_node_agent.outbox import Outbox
+from gpubus.base.errors import UserError, suggest
+from gpubus.model.ascend import Chip
+from gpubus.model.devices import Gpu, LogicalDevice, owner_uuid
+from gpubus.protocol.agent import Command, Event, EventKind, Outcome, Receipt, Source
+from gpubus.protocol.health import NodeHealth
+from gpubus.protocol.inventory import Delivery, Inventory
+from gpubus.protocol.messages import encode
+from gpubus_node_agent.store.event_queue import EventQueue
+from gpubus_node_agent.store.journal import Journal
 
 JUDGEMENT_WAIT_SECONDS = 5
 OPERATOR = "an operator"
@@ -55,6 +57,8 @@ class Signal:
 
 
 class Node:
+    """What the agent knows of one node, whichever hardware is behind it."""
+
     hardware: Hardware
 
     def __init__(
@@ -62,7 +66,7 @@ class Node:
     ) -> None:
         self.name = inventory.node
         self.inventory = inventory
-        self.outbox = Outbox(self.name, journal, boot)
+        self.outbox = EventQueue(self.name, journal, boot)
         self.chips = chips
         self.surveyed = asyncio.Event()  # The first inventory and start-up checks are recorded.
         self.knows_health = asyncio.Event()  # Only a node that serves a kubelet follows it.

@@ -8,12 +8,12 @@ from typing import Annotated
 from msgspec import Meta, Struct
 from msgspec.structs import asdict, replace
 
-from gpubus.devices import DEFAULT_REPLICAS, Gpu, card_replicas, mig_devices
-from gpubus.documents import read_one
-from gpubus.errors import UserError
-from gpubus.fleet import MAX_REPLICAS
-from gpubus.monitoring import MonitoringSettings
-from gpubus.settings import AscendChips, BusSettings, Settings, about
+from gpubus.base.errors import UserError
+from gpubus.base.settings import AscendChips, BusSettings, Settings, about
+from gpubus.base.yaml_files import read_one
+from gpubus.http.probes import MonitoringSettings
+from gpubus.model.devices import DEFAULT_REPLICAS, Gpu, card_replicas, mig_devices
+from gpubus.simulation.fleet_file import MAX_REPLICAS
 from gpubus_node_agent.delivery import DeliverySettings
 
 _Replicas = Annotated[int, about("Pods that may share one card.", ge=1, le=MAX_REPLICAS)]

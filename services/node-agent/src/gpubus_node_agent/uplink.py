@@ -10,12 +10,13 @@ from typing import NoReturn
 import structlog
 from nats.aio.msg import Msg
 
-from gpubus import subjects
-from gpubus.bus import BUS_ERRORS, RETRY_SECONDS, Bus
-from gpubus.events import Command, Heartbeat, Hello, Receipt
-from gpubus.messages import NodeHealth, decode, encode
-from gpubus.service import together
-from gpubus.stream_writer import StreamWriter
+from gpubus.bus.connection import BUS_ERRORS, RETRY_SECONDS, Bus
+from gpubus.bus.stream_writer import StreamWriter
+from gpubus.protocol import subjects
+from gpubus.protocol.agent import Command, Heartbeat, Hello, Receipt
+from gpubus.protocol.health import NodeHealth
+from gpubus.protocol.messages import decode, encode
+from gpubus.runtime.tasks import together
 from gpubus_node_agent.node import Node
 
 log = structlog.get_logger()
@@ -40,6 +41,8 @@ class _Queue:
 
 
 class Uplink:
+    """Sends what the nodes have to say, and passes on health's receipts and operators' commands."""
+
     def __init__(self, bus: Bus, nodes: list[Node], heartbeat_seconds: float) -> None:
         self._bus = bus
         self._nodes = nodes

@@ -14,7 +14,7 @@ import aiohttp
 import msgspec
 from yarl import URL
 
-from gpubus.errors import UserError
+from gpubus.base.errors import UserError
 
 T = TypeVar("T")
 
@@ -45,6 +45,8 @@ class _Status(msgspec.Struct):
 
 
 class Kube:
+    """A client for one API server. Every failure is an `ApiError`."""
+
     def __init__(self, session: aiohttp.ClientSession, configuration: Any) -> None:
         self._session = session
         self._configuration = configuration

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from gpubus.kube.client import ApiError, Kube
 from gpubus.kube.objects import Object, Part
-from gpubus.leader import LEASE_SECONDS, Holder, LockError
+from gpubus.runtime.election import LEASE_SECONDS, LockError, LockOwner
 
 _NOTE = "gpubus.dev/note"
 _OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
@@ -30,17 +30,17 @@ class LeaseLock:
         self._name = name
         self._collection = f"/apis/coordination.k8s.io/v1/namespaces/{namespace}/leases"
 
-    async def read(self) -> tuple[Holder, str] | None:
+    async def read(self) -> tuple[LockOwner, str] | None:
         try:
             lease = await self._kube.get(f"{self._collection}/{self._name}", _Lease)
         except ApiError as error:
             if error.status == HTTPStatus.NOT_FOUND:
                 return None
             raise LockError(str(error)) from error
-        holder = Holder(lease.spec.holder_identity, lease.metadata.annotations.get(_NOTE, ""))
+        holder = LockOwner(lease.spec.holder_identity, lease.metadata.annotations.get(_NOTE, ""))
         return holder, lease.metadata.resource_version
 
-    async def write(self, holder: Holder, version: str | None) -> None:
+    async def write(self, holder: LockOwner, version: str | None) -> None:
         lease = {
             "metadata": {
                 "name": self._name,

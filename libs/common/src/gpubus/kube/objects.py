@@ -171,6 +171,8 @@ class PodStatus(Part, frozen=True):
 
 
 class Pod(Object, frozen=True):
+    """A pod, as the API server stores it or as a manifest describes it."""
+
     spec: PodSpec = PodSpec()
     status: PodStatus = PodStatus()
 

@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Literal, TypeVar
 
+from gpubus.base.quantities import resource_amount
 from gpubus.kube.objects import Container, ContainerStatus, Pod, Resources, find_condition
-from gpubus.quantities import resource_amount
 
 Role = Literal["init", "sidecar", "app"]
 

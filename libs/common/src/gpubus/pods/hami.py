@@ -8,9 +8,9 @@ import re
 import msgspec
 
 from gpubus.kube.objects import Container, Pod
-from gpubus.messages import AssignedDevice
-from gpubus.pods.record import DEVICES_ANNOTATION, Assignment, Record, UnreadableError
-from gpubus.pods.vocabulary import ASCEND_PREFIX, Vocabulary
+from gpubus.pods.assignment import DEVICES_ANNOTATION, Assignment, ContainerDevices, UnreadableError
+from gpubus.pods.resource_names import ASCEND_PREFIX, ResourceNames
+from gpubus.protocol.allocations import AssignedDevice
 
 NODE_ANNOTATION = "hami.io/vgpu-node"
 
@@ -27,13 +27,13 @@ def is_assignment_annotation(key: str) -> bool:
     return key == DEVICES_ANNOTATION or _WRITTEN_BY_A_SCHEDULER.fullmatch(key) is not None
 
 
-def assignment_annotations(pod: Pod, record: Record, vocabulary: Vocabulary) -> dict[str, str]:
+def assignment_annotations(pod: Pod, record: Assignment, names: ResourceNames) -> dict[str, str]:
     """The record, and HAMi's twins of it."""
     if not record.containers:
         return {}
     annotations = {DEVICES_ANNOTATION: record.annotation(), NODE_ANNOTATION: record.node}
     words = {
-        gpu: model if ASCEND_PREFIX + model in vocabulary.chips else _NVIDIA
+        gpu: model if ASCEND_PREFIX + model in names.chips else _NVIDIA
         for gpu, model in record.models.items()
     }
     for word in dict.fromkeys(words.values()):
@@ -57,7 +57,7 @@ def _ascend_entry(device: AssignedDevice) -> dict[str, str | int]:
     return {"UUID": device.gpu, **template, "memory": device.memory_mib}
 
 
-def read_hami_assignment(pod: Pod, vocabulary: Vocabulary) -> Assignment | None:
+def read_hami_assignment(pod: Pod, names: ResourceNames) -> ContainerDevices | None:
     """What HAMi gave the pod. It names no replica, so each `device` is the card's own UUID."""
     annotations = pod.metadata.annotations
     if DEVICES_ANNOTATION in annotations:  # then HAMi's keys are only our twins
@@ -67,8 +67,8 @@ def read_hami_assignment(pod: Pod, vocabulary: Vocabulary) -> Assignment | None:
         match = _ALLOCATED.fullmatch(key)
         if match is None:
             continue
-        resource = vocabulary.gpu if match[1] == _NVIDIA else ASCEND_PREFIX + match[1]
-        if vocabulary.is_ours(resource):
+        resource = names.gpu if match[1] == _NVIDIA else ASCEND_PREFIX + match[1]
+        if names.is_ours(resource):
             for container, entry in _entries(pod, resource, key, text):
                 devices = tuple(_device(key, part) for part in entry.split(":") if part)
                 assignment[container.name] = assignment.get(container.name, ()) + devices

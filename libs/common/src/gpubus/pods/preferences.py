@@ -7,9 +7,9 @@ from typing import Literal
 
 from msgspec import Struct
 
-from gpubus.errors import suggest
+from gpubus.base.errors import suggest
 from gpubus.kube.objects import Metadata
-from gpubus.pods.vocabulary import RefusedError, Vocabulary
+from gpubus.pods.resource_names import RefusedError, ResourceNames
 
 Policy = Literal["binpack", "spread"]
 
@@ -53,17 +53,17 @@ class Preferences(Struct, frozen=True, kw_only=True, gc=False, cache_hash=True):
     weights: tuple[int, int, int] = (1, 1, 1)  # slots, cores, memory
 
 
-def read_preferences(pod: Metadata, vocabulary: Vocabulary) -> Preferences:
+def read_preferences(pod: Metadata, names: ResourceNames) -> Preferences:
     given = tuple(
         item
         for item in pod.annotations.items()
         if item[0] in KEYS or item[0].startswith(ASCEND_PINS)
     )
-    return _read(given, vocabulary)
+    return _read(given, names)
 
 
 @lru_cache(maxsize=4096)
-def _read(items: tuple[tuple[str, str], ...], vocabulary: Vocabulary) -> Preferences:
+def _read(items: tuple[tuple[str, str], ...], names: ResourceNames) -> Preferences:
     given = dict(items)
 
     def listed(key: str) -> tuple[str, ...]:
@@ -78,7 +78,7 @@ def _read(items: tuple[tuple[str, str], ...], vocabulary: Vocabulary) -> Prefere
 
     pin_keys = {"nvidia": (USE_UUID, AVOID_UUID)} | {
         chip.model: (f"hami.io/use-{chip.model}-uuid", f"hami.io/no-use-{chip.model}-uuid")
-        for chip in vocabulary.chips.values()
+        for chip in names.chips.values()
     }
     card_policies = chosen(CARD_POLICY, _CARD_POLICIES)
     return Preferences(

@@ -8,15 +8,15 @@ from functools import lru_cache
 
 from msgspec import Struct
 
-from gpubus.ascend import Chip
-from gpubus.errors import UserError
+from gpubus.base.errors import UserError
+from gpubus.base.quantities import device_memory_mib, parse_quantity
 from gpubus.kube.objects import Container, Pod
+from gpubus.model.ascend import Chip
+from gpubus.model.devices import ALL_CORES
 from gpubus.pods.demand import Role, roles
 from gpubus.pods.preferences import Preferences, read_preferences
-from gpubus.pods.vocabulary import MIG_PREFIX, PRIORITY_RESOURCE, RefusedError, Vocabulary
-from gpubus.quantities import device_memory_mib, parse_quantity
+from gpubus.pods.resource_names import MIG_PREFIX, PRIORITY_RESOURCE, RefusedError, ResourceNames
 
-ALL_CORES = 100
 MAX_COUNT = 1024
 MAX_ASKS = 64
 # From here up, MiB written back into the pod would be read as bytes.
@@ -45,44 +45,44 @@ class Request(Struct, frozen=True, gc=False, cache_hash=True):
 NOTHING = Request()
 
 
-def read_request(pod: Pod, vocabulary: Vocabulary) -> Request:
+def read_request(pod: Pod, names: ResourceNames) -> Request:
     """Raises `RefusedError`. A pod reads the same before admission and after it."""
     asks = tuple(
-        ask
-        for container, role in roles(pod)
-        for ask in read_container(container, role, vocabulary)[0]
+        ask for container, role in roles(pod) for ask in read_container(container, role, names)[0]
     )
     if len(asks) > MAX_ASKS:
         raise RefusedError(
             "bad_request",
             f"its containers make {len(asks)} device requests; use at most {MAX_ASKS}",
         )
-    return Request(asks, read_preferences(pod.metadata, vocabulary)) if asks else NOTHING
+    return Request(asks, read_preferences(pod.metadata, names)) if asks else NOTHING
 
 
 def read_container(
-    container: Container, role: Role, vocabulary: Vocabulary
+    container: Container, role: Role, names: ResourceNames
 ) -> tuple[tuple[Ask, ...], Mapping[str, int]]:
     """The container's asks, and its device resources as admission writes them back."""
     given = container.resources.requests | container.resources.limits
-    ours = tuple(item for item in given.items() if vocabulary.is_ours(item[0]))
-    return _read(container.name, role, ours, vocabulary) if ours else ((), {})
+    ours = tuple(item for item in given.items() if names.is_ours(item[0]))
+    return _read(container.name, role, ours, names) if ours else ((), {})
 
 
 @lru_cache(maxsize=8192)
 def _read(
-    name: str, role: Role, given: tuple[tuple[str, str], ...], vocabulary: Vocabulary
+    name: str, role: Role, given: tuple[tuple[str, str], ...], names: ResourceNames
 ) -> tuple[tuple[Ask, ...], Mapping[str, int]]:
-    reader = _Reader(name, role, dict(given), vocabulary)
+    reader = _Reader(name, role, dict(given), names)
     return tuple(reader.asks()), reader.written
 
 
 class _Reader:
-    def __init__(self, name: str, role: Role, given: dict[str, str], vocabulary: Vocabulary):
+    """Reads one container's device resources, and notes how admission should write them back."""
+
+    def __init__(self, name: str, role: Role, given: dict[str, str], names: ResourceNames):
         self._name = name
         self._role = role
         self._given = given
-        self._names = vocabulary
+        self._names = names
         self.written: dict[str, int] = {}
 
     def asks(self) -> Iterator[Ask]:

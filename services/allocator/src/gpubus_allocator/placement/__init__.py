@@ -1,1 +1,1 @@
-"""Where a pod fits, and why not. No I/O."""
+"""Where one pod fits best, or why it fits nowhere. No I/O."""

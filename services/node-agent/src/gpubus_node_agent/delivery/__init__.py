@@ -4,9 +4,9 @@ import asyncio
 import os
 
 from gpubus.kube.client import connect_kube
-from gpubus.messages import Delivery
+from gpubus.protocol.inventory import Delivery
+from gpubus_node_agent.delivery.cdi.limits import enforcement_in_force
 from gpubus_node_agent.delivery.host import Host
-from gpubus_node_agent.delivery.limits import enforcement_in_force
 from gpubus_node_agent.delivery.settings import DeliverySettings
 
 __all__ = ["DeliverySettings", "Host", "deliver", "initial_delivery"]
@@ -27,8 +27,8 @@ async def deliver(settings: DeliverySettings, host: Host, stop: asyncio.Event) -
         return
     # Otherwise gRPC pauses its threads whenever the agent starts a child process.
     os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"
-    from gpubus_node_agent.delivery.dra_mode import DraMode
-    from gpubus_node_agent.delivery.plugin_mode import PluginMode
+    from gpubus_node_agent.delivery.device_plugin.mode import PluginMode
+    from gpubus_node_agent.delivery.dra.mode import DraMode
 
     async with connect_kube(settings.kubeconfig) as kube:
         mode = DraMode if settings.mode == "dra" else PluginMode

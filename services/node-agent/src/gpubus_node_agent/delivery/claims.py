@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from gpubus.kube.objects import Object, Part, Pod
-from gpubus_node_agent.delivery.files import Memory
+from gpubus_node_agent.delivery.files import StateFile
 from gpubus_node_agent.delivery.settings import DeliverySettings
 
 DRIVER = "gpu.gpubus.dev"
@@ -50,8 +50,8 @@ class PreparedClaim(Struct, frozen=True):
         return joined or pod.metadata.uid in self.first_pods
 
 
-def prepared_claims(settings: DeliverySettings) -> Memory[PreparedClaim]:
-    return Memory(settings.work_dir / "claims", PreparedClaim)
+def prepared_claims(settings: DeliverySettings) -> StateFile[PreparedClaim]:
+    return StateFile(settings.work_dir / "claims", PreparedClaim)
 
 
 def our_part(claim: ResourceClaim, node: str) -> PreparedClaim:

@@ -51,7 +51,7 @@ class _Stored(msgspec.Struct, Generic[T]):
     by_uid: dict[str, T]
 
 
-class Memory(Generic[T]):
+class StateFile(Generic[T]):
     """Values by UID that outlive the agent. A reboot ends their containers, so there is no sync."""
 
     def __init__(self, path: Path, kind: type[T]) -> None:

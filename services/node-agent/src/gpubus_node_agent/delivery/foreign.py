@@ -2,20 +2,20 @@
 
 from msgspec.structs import replace
 
-from gpubus.devices import owner_uuid
-from gpubus.messages import AssignedDevice
-from gpubus.pods.vocabulary import Vocabulary
-from gpubus_node_agent.delivery.checkpoint import Entry
-from gpubus_node_agent.delivery.edits import Hardware
+from gpubus.model.devices import owner_uuid
+from gpubus.pods.resource_names import ResourceNames
+from gpubus.protocol.allocations import AssignedDevice
+from gpubus_node_agent.delivery.cdi.edits import NodeDevices
+from gpubus_node_agent.delivery.kubelet.checkpoint import Entry
 
 _NVIDIA_RESOURCES = ("nvidia.com/gpu", "nvidia.com/gpu.shared")
 
 
-def counts_cards(resource: str, vocabulary: Vocabulary) -> bool:
-    return resource in _NVIDIA_RESOURCES or vocabulary.is_ours(resource)
+def counts_cards(resource: str, names: ResourceNames) -> bool:
+    return resource in _NVIDIA_RESOURCES or names.is_ours(resource)
 
 
-def held_devices(entry: Entry, hardware: Hardware) -> tuple[AssignedDevice, ...]:
+def held_devices(entry: Entry, hardware: NodeDevices) -> tuple[AssignedDevice, ...]:
     """Empty if the entry does not tell, or its cards have left the node."""
     cards = hardware.cards
     # NVIDIA's ids name the card or its replica. HAMi ignores its ids, and only its variables tell.
@@ -34,7 +34,7 @@ def held_devices(entry: Entry, hardware: Hardware) -> tuple[AssignedDevice, ...]
     )
 
 
-def _by_id(token: str, hardware: Hardware) -> AssignedDevice:
+def _by_id(token: str, hardware: NodeDevices) -> AssignedDevice:
     whole = hardware.cards[owner_uuid(token)].whole()
     return whole if token == whole.device else _unsized(replace(whole, device=token))
 

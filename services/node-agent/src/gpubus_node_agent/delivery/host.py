@@ -3,12 +3,14 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol
 
-from gpubus.ascend import Chip
-from gpubus.devices import Gpu, LogicalDevice
-from gpubus.messages import Delivery, Inventory
+from gpubus.model.ascend import Chip
+from gpubus.model.devices import Gpu, LogicalDevice
+from gpubus.protocol.inventory import Delivery, Inventory
 
 
 class Host(Protocol):
+    """The node as delivery sees it: its inventory, its health and its device files."""
+
     @property
     def inventory(self) -> Inventory: ...
 

@@ -3,14 +3,16 @@
 from pathlib import Path
 from typing import Annotated, Literal
 
-from gpubus.errors import UserError
+from gpubus.base.errors import UserError
+from gpubus.base.settings import Settings, about
 from gpubus.kube.client import has_cluster
-from gpubus.messages import Enforcement
-from gpubus.pods.vocabulary import ResourceSettings
-from gpubus.settings import Settings, about
+from gpubus.pods.resource_names import ResourceSettings
+from gpubus.protocol.inventory import Enforcement
 
 
 class DeliverySettings(Settings, frozen=True, kw_only=True):
+    """How containers get their devices, and where kubelet's and the driver's files are."""
+
     delivery: Annotated[
         Literal["auto", "device-plugin", "dra", "none"],
         about("How containers get devices. auto: device-plugin, given a cluster and a kubelet."),

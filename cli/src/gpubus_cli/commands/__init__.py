@@ -1,0 +1,1 @@
+"""The subcommands. Each is a function that takes one Settings struct."""

@@ -1,0 +1,87 @@
+"""`gpubus plan`."""
+
+import gc
+from collections.abc import Coroutine
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Annotated, Any
+
+from gpubus.base.errors import UserError
+from gpubus.base.settings import BusSettings, Output, Settings, about
+from gpubus.model.ascend import load_chips
+from gpubus.protocol import subjects
+from gpubus.protocol.allocator import MAX_LIVE_PLAN_PODS, WHO, Allocations, Submission
+from gpubus.protocol.health import DeviceGroup, NodeHealth
+from gpubus.protocol.inventory import Inventory
+from gpubus.simulation.fleet_file import load_fleet
+from gpubus_allocator.ledger.ledger import Ledger
+from gpubus_allocator.scheduling.plan import plan_pods
+from gpubus_allocator.settings import PlacementSettings
+from gpubus_cli.manifests import ManifestFiles, Manifests, read_manifests
+from gpubus_cli.output.allocations import print_allocations
+from gpubus_cli.output.render import note, with_progress
+
+
+class PlanSettings(Settings, frozen=True, kw_only=True):
+    manifests: ManifestFiles
+    fleet: Annotated[Path | None, about("Plan on this fleet file, not on the live fleet.")] = None
+    placement: PlacementSettings = PlacementSettings()
+    bus: BusSettings = BusSettings()
+    output: Output = "table"
+
+
+def plan(options: PlanSettings) -> Coroutine[Any, Any, None] | None:
+    """Admit and place pods in file order, booking nothing: on a fleet file, or on the live fleet.
+
+    PODS are YAML or JSON files, or - for standard input. They may hold Pods, Deployments,
+    StatefulSets, Jobs, ResourceQuotas and Lists. The exit status is 0 whenever they can be read.
+    """
+    gc.disable()  # a short run that only builds; collections would take a third of it
+    if options.fleet is None:
+        return _plan_live(options, read_manifests(options.manifests))
+    ledger = Ledger(options.placement.names(), in_cluster=False)
+    for inventory in load_fleet(options.fleet, load_chips(options.placement.ascend_chips)):
+        ledger.set_inventory(inventory)
+        ledger.set_health(all_healthy(inventory))
+    manifests = read_manifests(options.manifests)
+    for quota in manifests.quotas:
+        ledger.set_quota(quota)
+    allocations = plan_pods(ledger, manifests.pods, options.placement.policies)
+    done = list(with_progress(allocations, "Placing pods", len(manifests.pods)))
+    print_allocations(done, options.output)
+    return None
+
+
+async def _plan_live(options: PlanSettings, manifests: Manifests) -> None:
+    from gpubus.bus.connection import connect
+
+    if len(manifests.pods) > MAX_LIVE_PLAN_PODS:
+        raise UserError(
+            f"{len(manifests.pods)} pods; the live fleet takes {MAX_LIVE_PLAN_PODS} at a time. "
+            "Plan more on a fleet file, with --fleet"
+        )
+    if options.placement != PlacementSettings():
+        note("The allocator's own policies and resource names apply; yours need --fleet.")
+    for quota in manifests.quotas:
+        note(f"skipped ResourceQuota {quota.metadata.name}: the cluster's own quotas apply")
+    async with connect(options.bus, "plan") as bus:
+        pods = Submission(pods=tuple(manifests.pods))
+        answer = await bus.ask(subjects.PLAN(), pods, Allocations, WHO)
+    print_allocations(answer.pods, options.output)
+
+
+def all_healthy(inventory: Inventory) -> NodeHealth:
+    now = datetime.now(UTC)
+    groups = (
+        DeviceGroup(
+            gpu=gpu.uuid,
+            devices=tuple(device.id for device in gpu.devices),
+            state="healthy",
+            action="none",
+            reason="assumed",
+            message="",
+            time=now,
+        )
+        for gpu in inventory.gpus
+    )
+    return NodeHealth(node=inventory.node, groups=tuple(groups))

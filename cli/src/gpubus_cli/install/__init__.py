@@ -1,0 +1,1 @@
+"""Certificates and programs that an installation needs."""

@@ -1,0 +1,97 @@
+"""Each card's inventory, health and pods joined into one, for `status` and the dashboard."""
+
+from collections.abc import Iterable, Iterator
+from datetime import UTC, datetime
+from itertools import groupby
+
+from msgspec import Struct
+
+from gpubus.bus.connection import Bus
+from gpubus.cards import read_cards
+from gpubus.model.devices import LogicalDevice, owner_uuid
+from gpubus.protocol import subjects
+from gpubus.protocol.allocator import WHO, BookedCard, BookedCards, BookedCardsQuery
+from gpubus.protocol.health import DeviceGroup, NodeHealth, State
+from gpubus.protocol.inventory import Inventory
+
+GRAVITY: dict[State, int] = {"unhealthy": 0, "unknown": 1, "healthy": 2}
+
+
+class CardStatus(Struct, gc=False):
+    """A whole card or a MIG instance."""
+
+    node: str
+    uuid: str
+    model: str
+    memory_mib: int  # 0 when unknown
+    cores: int
+    devices: tuple[LogicalDevice, ...]
+    verdicts: list[DeviceGroup]  # one for each device
+    verdict: DeviceGroup  # the gravest of them
+    holders: list[BookedCard]
+
+    @property
+    def booked_mib(self) -> int:
+        return sum(holder.memory_mib or self.memory_mib for holder in self.holders)
+
+    @property
+    def booked_cores(self) -> int:
+        return sum(holder.cores for holder in self.holders)
+
+    def pods_on(self, device: LogicalDevice) -> list[str]:
+        # A pod that another plugin served names only its card.
+        return [h.pod for h in self.holders if device.id in h.devices or self.uuid in h.devices]
+
+
+def node_cards(
+    inventory: Inventory, health: NodeHealth | None, holders: Iterable[BookedCard]
+) -> Iterator[CardStatus]:
+    verdicts = {one: group for group in (health.groups if health else ()) for one in group.devices}
+    held: dict[str, list[BookedCard]] = {}
+    for holder in holders:
+        held.setdefault(holder.card, []).append(holder)
+
+    def card(
+        gpu: str, uuid: str, model: str, mib: int, cores: int, devices: tuple[LogicalDevice, ...]
+    ) -> CardStatus:
+        own = [verdicts.pop(d.id) if d.id in verdicts else _unjudged(gpu) for d in devices]
+        gravest = min(own, key=lambda group: GRAVITY[group.state])
+        pods = held.get(uuid, [])
+        return CardStatus(inventory.node, uuid, model, mib, cores, devices, own, gravest, pods)
+
+    for one in read_cards(inventory).values():
+        model = one.gpu.model.removeprefix("NVIDIA ") + (f" {one.mig.profile}" if one.mig else "")
+        yield card(one.gpu.uuid, one.uuid, model, one.memory_mib, one.cores, one.devices)
+    for uuid, names in groupby(list(verdicts), owner_uuid):
+        devices = tuple(map(LogicalDevice, names))
+        yield card(verdicts[devices[0].id].gpu, uuid, "vanished card", 0, 0, devices)
+
+
+def delivery_problem(inventory: Inventory) -> str:
+    """Why a node takes no pods whatever its cards' health, or nothing."""
+    delivery = inventory.delivery
+    if delivery.serving:
+        return ""
+    return f"Takes no pods: {delivery.problem or 'its agent is not serving kubelet'}."
+
+
+async def read_booked_cards(bus: Bus, node: str | None = None) -> dict[str, list[BookedCard]]:
+    holders: dict[str, list[BookedCard]] = {}
+    while True:
+        query = BookedCardsQuery(after=max(holders, default=""), node=node)
+        page = await bus.ask(subjects.HOLDERS(), query, BookedCards, WHO)
+        holders |= page.nodes
+        if not page.more:
+            return holders
+
+
+def _unjudged(gpu: str) -> DeviceGroup:
+    return DeviceGroup(
+        gpu=gpu,
+        devices=(),
+        state="unknown",
+        action="none",
+        reason="not_judged",
+        message="The health service has not judged this device yet.",
+        time=datetime.now(UTC),
+    )

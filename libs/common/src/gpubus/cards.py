@@ -1,0 +1,73 @@
+"""What each card can hold. The allocator, the agent and the command line all count by this."""
+
+from collections import Counter
+
+from msgspec import Struct
+
+from gpubus.model.devices import ALL_CORES, Gpu, LogicalDevice, MigInstance, owner_uuid
+from gpubus.protocol.allocations import AssignedDevice
+from gpubus.protocol.inventory import Inventory
+
+
+class Card(Struct, frozen=True, kw_only=True, gc=False):
+    """What a container can be given all or part of: a GPU, an Ascend chip or one MIG instance."""
+
+    uuid: str
+    gpu: Gpu
+    mig: MigInstance | None
+    devices: tuple[LogicalDevice, ...]
+    # What may be booked, scaling included.
+    memory_mib: int  # 0 where the driver cannot say
+    cores: int
+
+    @property
+    def divisible(self) -> bool:
+        """Whether its pods' limits are a matter of software."""
+        return self.gpu.vendor == "nvidia" and self.mig is None
+
+    def whole(self) -> AssignedDevice:
+        memory_mib = self.mig.memory_mib if self.mig else self.gpu.memory_mib or 0
+        return AssignedDevice(
+            gpu=self.gpu.uuid, device=self.uuid, memory_mib=memory_mib, cores=ALL_CORES
+        )
+
+    def is_part(self, device: AssignedDevice) -> bool:
+        less_memory = device.memory_mib != 0 and (
+            not self.memory_mib or device.memory_mib < self.memory_mib
+        )
+        return self.divisible and (less_memory or 0 < device.cores < ALL_CORES)
+
+
+def read_cards(inventory: Inventory) -> dict[str, Card]:
+    """By UUID, in the inventory's order."""
+    cards = (card for gpu in inventory.gpus for card in _cards_on(gpu, inventory))
+    return {card.uuid: card for card in cards if card.devices}
+
+
+def _cards_on(gpu: Gpu, inventory: Inventory) -> list[Card]:
+    if gpu.mig is None:
+        scaled = gpu.vendor == "nvidia"
+        card = Card(
+            uuid=gpu.uuid,
+            gpu=gpu,
+            mig=None,
+            devices=gpu.devices,
+            memory_mib=int((gpu.memory_mib or 0) * (inventory.memory_scaling if scaled else 1)),
+            cores=int(ALL_CORES * (inventory.core_scaling if scaled else 1)),
+        )
+        return [card]
+    # The compute instances of a GPU instance, and their replicas, each get an equal part of it.
+    parts = Counter(device.gi for device in gpu.devices)
+    cards = []
+    for mig in gpu.mig:
+        if devices := tuple(one for one in gpu.devices if owner_uuid(one.id) == mig.uuid):
+            card = Card(
+                uuid=mig.uuid,
+                gpu=gpu,
+                mig=mig,
+                devices=devices,
+                memory_mib=mig.memory_mib // parts[mig.gi] * len(devices),
+                cores=max(1, ALL_CORES // parts[mig.gi]) * len(devices),
+            )
+            cards.append(card)
+    return cards

@@ -1,0 +1,1 @@
+"""The hardware as plain data: GPUs, their logical devices, and Ascend's chips."""

@@ -1,0 +1,1 @@
+"""Every subject and message on the bus."""

@@ -1,0 +1,107 @@
+"""The conversation between a node's agent and the health service.
+
+The agent journals each event and sends it until a `Receipt` says that it has been judged. Each
+GPU's events form a chain, and health takes only the next link, so repeats and reordering do no
+harm. A receipt also carries health's record of the GPU, which the agent keeps unread and hands
+back in its `Hello`. Health judges nothing from a node before that.
+"""
+
+from datetime import datetime
+from typing import Annotated, Literal
+
+from msgspec import Meta, Raw, Struct
+
+from gpubus.model.devices import Gpu
+from gpubus.protocol.messages import Message
+
+MAX_TEXT_LENGTH = 500
+
+Text = Annotated[str, Meta(max_length=MAX_TEXT_LENGTH)]
+Name = Annotated[str, Meta(min_length=1, max_length=253)]
+Uint32 = Annotated[int, Meta(ge=0, le=0xFFFFFFFF)]
+EventKind = Literal["xid", "check", "reset", "gone", "hold", "clear"]
+Source = Literal["driver", "kernel_log", "operator"]
+
+
+class Alarm(Struct, frozen=True, gc=False):
+    """A fault that a driver without Xids reports for as long as it lasts."""
+
+    code: str
+    action: Literal["ignore", "restart_app", "reset_gpu", "reboot_node", "support"]
+    text: str
+
+
+class Reading(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
+    """Polled state. None means that the driver cannot say."""
+
+    recovery_action: int | None = None
+    ecc_uncorrectable: int | None = None
+    remap_pending: bool | None = None
+    remap_failed: bool | None = None
+    alarm: Alarm | None = None
+
+
+class Event(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
+    version: int
+    id: str
+    node: Name
+    gpu: Name
+    time: Annotated[datetime, Meta(tz=True)]
+    kind: EventKind
+    source: Source
+    journal: str  # changes when the agent starts empty
+    seq: int
+    after: int  # the `seq` of this GPU's previous event in the journal, or 0
+    boot: str
+    log_position: int = -1  # of the kernel log record that this is, or of the last one read
+    # xid
+    xid: Uint32 | None = None
+    gi: Uint32 | None = None
+    ci: Uint32 | None = None
+    recovery_action: int | None = None
+    count: int = 1  # above 1 where a full journal merged repeats
+    text: Text = ""  # the log's words, the evidence of a reset, or an operator's reason
+    # check
+    card: Gpu | None = None
+    reading: Reading | None = None
+    blind: str | None = None  # why the agent would miss a fault
+
+
+class Progress(Struct, frozen=True, kw_only=True, gc=False):
+    gpu: Name
+    judged: int
+    last: int = 0  # in a hello: health has caught up once it has judged this one
+    record: Raw = Raw(b"null")
+
+
+class Hello(Message, frozen=True, kw_only=True):
+    node: Name
+    session: str  # changes with every start and reconnect
+    journal: str
+    gpus: tuple[Progress, ...]
+
+
+class Heartbeat(Message, frozen=True, kw_only=True):
+    node: Name
+    session: str
+    stalled: bool = False  # events sent before the last heartbeat still have no receipt
+
+
+class Receipt(Message, frozen=True, kw_only=True):
+    journal: str = ""
+    gpus: tuple[Progress, ...] = ()
+    ask: Literal["hello", "resend"] | None = None
+
+
+class Command(Message, frozen=True, kw_only=True):
+    kind: Literal["inject", "hold", "clear", "pause", "resume"]
+    gpu: str = ""
+    xid: Uint32 | None = None
+    gi: Uint32 | None = None
+    ci: Uint32 | None = None
+    text: Text = ""
+
+
+class Outcome(Message, frozen=True, kw_only=True):
+    event_id: str | None = None
+    judged: bool  # False: the journal has it, but health has not answered yet

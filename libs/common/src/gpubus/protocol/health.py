@@ -1,0 +1,71 @@
+"""What the health service says of each device."""
+
+from datetime import datetime
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+from gpubus.model.devices import owner_uuid
+from gpubus.protocol.messages import VERSION, Message
+
+State = Literal["healthy", "unhealthy", "unknown"]
+
+
+class Verdict(Struct, frozen=True, kw_only=True, gc=False):
+    """A state and why."""
+
+    state: State
+    xid: Annotated[int | None, Meta(description="Of this event.")] = None
+    action: Annotated[str, Meta(description="What to do, such as restart_app or reset_gpu.")]
+    reason: Annotated[str, Meta(description="A stable code, such as xid or held.")]
+    message: Annotated[str, Meta(description="A sentence for people.")]
+    event_id: Annotated[str | None, Meta(description="The raw event that caused this.")] = None
+    time: datetime
+
+
+class DeviceHealth(Verdict, frozen=True, kw_only=True):
+    """The state of one logical device. `gi` and `ci` are its own MIG ids, and null off MIG."""
+
+    version: int = VERSION
+    node: str
+    gpu: str
+    device: str
+    gi: int | None = None
+    ci: int | None = None
+
+
+class DeviceGroup(Verdict, frozen=True, kw_only=True):
+    """The devices of one GPU that share a verdict."""
+
+    gpu: str
+    devices: tuple[str, ...]
+
+    def reaches(self, gpu: str, card: str) -> bool:
+        """Goes by card, since a pod that another plugin served names no logical device."""
+        return gpu == self.gpu and (card == gpu or card in map(owner_uuid, self.devices))
+
+
+class NodeHealth(Message, frozen=True, kw_only=True):
+    """Every device of a node in one message, so that a fleet replays quickly.
+
+    A group gives the gravest open fault, not the latest event. A device that no group lists is
+    unknown; one whose card has vanished is listed here though the inventory lacks it.
+    """
+
+    node: str
+    groups: tuple[DeviceGroup, ...]
+    forgotten: bool = False  # the last word on a node that has long been silent
+
+
+class Judgement(DeviceGroup, frozen=True, kw_only=True):
+    """What health made of one event: an entry in a GPU's history. `devices` are those reached."""
+
+    version: int = VERSION
+    node: str
+    gi: int | None = None
+    ci: int | None = None
+    detail: str = ""  # the kernel log's words
+
+    @property
+    def mild(self) -> bool:
+        return self.action in ("ignore", "restart_app")

@@ -1,0 +1,71 @@
+"""What every gpubus process does alike: logs, the event loop and a clean stop."""
+
+import asyncio
+import logging
+import os
+import signal
+import sys
+from collections.abc import Coroutine
+from typing import Any
+
+import structlog
+import uvloop
+
+from gpubus.base import logs
+
+_STANDARD = frozenset(vars(logging.makeLogRecord({})))
+
+
+def configure_logging() -> None:
+    """Logs go to standard error: for people on a terminal, as JSON elsewhere."""
+    renderers: list[Any] = (
+        [structlog.dev.ConsoleRenderer(colors=not os.environ.get("NO_COLOR"))]
+        if sys.stderr.isatty()
+        else [structlog.processors.format_exc_info, structlog.processors.JSONRenderer()]
+    )
+    structlog.configure(
+        processors=[
+            structlog.processors.add_log_level,
+            structlog.processors.TimeStamper(fmt="iso"),
+            *renderers,
+        ],
+        wrapper_class=structlog.make_filtering_bound_logger(logging.INFO),
+        logger_factory=structlog.WriteLoggerFactory(sys.stderr),
+        cache_logger_on_first_use=True,
+    )
+    library = logging.getLogger(logs.NAME)
+    library.setLevel(logging.INFO)
+    library.handlers = [_ToStructlog()]
+    # asyncio says this whenever a connection ends that nats-py has upgraded to TLS.
+    logging.getLogger("asyncio").addFilter(lambda record: "eof_received()" not in str(record.msg))
+
+
+class _ToStructlog(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        fields = {name: value for name, value in vars(record).items() if name not in _STANDARD}
+        structlog.get_logger().log(record.levelno, record.msg, **fields)
+
+
+def run(main: Coroutine[Any, Any, None]) -> int | None:
+    """Runs `main` to its end. SIGTERM and SIGINT cancel it, so its `finally` blocks clean up.
+
+    Returns the signal's number, if one did.
+    """
+    received: list[int] = []
+
+    async def until_signal() -> None:
+        task = asyncio.create_task(main)
+
+        def stop(number: int) -> None:
+            received.append(number)
+            task.cancel()
+
+        for number in (signal.SIGINT, signal.SIGTERM):
+            asyncio.get_running_loop().add_signal_handler(number, stop, number)
+        await asyncio.wait([task])
+        if not task.cancelled():
+            task.result()
+
+    configure_logging()
+    uvloop.run(until_signal())
+    return received[0] if received else None

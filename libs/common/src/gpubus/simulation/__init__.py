@@ -1,0 +1,1 @@
+"""Fleets that are described in a file."""

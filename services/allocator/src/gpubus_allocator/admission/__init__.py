@@ -1,0 +1,1 @@
+"""What is refused, and what is filled in, before a pod is stored. No I/O."""

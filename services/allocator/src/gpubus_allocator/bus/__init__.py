@@ -1,0 +1,1 @@
+"""What the allocator hears and says on NATS."""

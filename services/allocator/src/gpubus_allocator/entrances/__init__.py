@@ -1,1 +1,0 @@
-"""The ways in which pods reach the engine. They only translate."""

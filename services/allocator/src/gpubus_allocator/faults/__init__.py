@@ -1,0 +1,1 @@
+"""What a failed device means for its Node and its pods."""

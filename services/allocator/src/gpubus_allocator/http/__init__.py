@@ -1,0 +1,1 @@
+"""The HTTPS ports of the webhook and the extender."""

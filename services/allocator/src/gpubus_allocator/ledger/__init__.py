@@ -1,0 +1,1 @@
+"""What every node has, and what is booked on it. No I/O."""

@@ -1,0 +1,140 @@
+"""What a pod that is bound to a node holds there, whoever placed it. No I/O."""
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from gpubus.kube.objects import Pod
+from gpubus.model.devices import owner_uuid
+from gpubus.pods.assignment import (
+    Assignment,
+    CardUse,
+    ContainerDevices,
+    UnreadableError,
+    card_uses,
+    read_assignment,
+)
+from gpubus.pods.hami import read_hami_assignment
+from gpubus.pods.resource_names import ResourceNames
+from gpubus.protocol.allocations import AssignedDevice
+from gpubus_allocator.ledger.cards import CardState
+from gpubus_allocator.ledger.node import NodeState
+
+
+class BoundDevices(Struct, frozen=True, gc=False):
+    assignment: ContainerDevices = {}
+    unreadable: str | None = None
+    needs_devices: bool = False
+    moved: Assignment | None = None  # the record to write, now that a card has been replaced
+
+
+def read_bound_devices(pod: Pod, node: NodeState | None, names: ResourceNames) -> BoundDevices:
+    try:
+        if record := read_assignment(pod):
+            moved = _after_swap(pod, record, node) if node else None
+            return BoundDevices((moved or record).containers, moved=moved)
+        asking = _asking_containers(pod, names)
+        if not asking:
+            return BoundDevices()
+        if found := read_hami_assignment(pod, names) or _served_elsewhere(pod, node):
+            return BoundDevices(found)
+    except UnreadableError as error:
+        return BoundDevices(unreadable=str(error))
+    for status in pod.all_statuses:
+        if status.name in asking and (
+            status.state.running or status.state.terminated or status.restart_count
+        ):
+            return BoundDevices(
+                unreadable=f"container {status.name} has run, with no record of its devices"
+            )
+    if pod.status.phase == "Running":
+        return BoundDevices(unreadable="it is running, with no record of its devices")
+    return BoundDevices(needs_devices=True)
+
+
+def _asking_containers(pod: Pod, names: ResourceNames) -> set[str]:
+    """Read loosely: a pod that we would refuse may be running all the same."""
+    return {
+        container.name
+        for container in pod.all_containers
+        for name, text in (container.resources.requests | container.resources.limits).items()
+        if text != "0"
+        and names.is_ours(name)
+        and (name not in names.sizes or container.resources.limits.get(names.gpu) != "0")
+    }
+
+
+def _served_elsewhere(pod: Pod, node: NodeState | None) -> ContainerDevices:
+    """Nothing limits such a container, so even a replica counts as its whole card."""
+    if node is None or node.inventory is None:
+        return {}
+    gpus = {card.uuid: card.gpu.uuid for card in node.cards}
+    assignment: dict[str, tuple[AssignedDevice, ...]] = {}
+    for served in node.inventory.delivery.foreign:
+        if served.pod_uid != pod.metadata.uid:
+            continue
+        if not served.devices:
+            raise UnreadableError(f"another plugin gave {served.container} devices unknown to us")
+        assignment[served.container] = assignment.get(served.container, ()) + tuple(
+            AssignedDevice(
+                gpu=gpus.get(owner_uuid(device), owner_uuid(device)),
+                device=device,
+                memory_mib=0,
+                cores=0,
+            )
+            for device in served.devices
+        )
+    return assignment
+
+
+def _after_swap(pod: Pod, record: Assignment, node: NodeState) -> Assignment | None:
+    """The record with each vanished GPU replaced by the same model in the same slot."""
+    present = {card.gpu.uuid for card in node.cards}
+    if not present or present.issuperset(record.models):
+        return None
+    held = node.bookings.get(record.uid)
+    devices = {one.device: one for some in record.containers.values() for one in some}
+    renamed: dict[str, tuple[str, str]] = {}
+    used: list[CardState] = []
+    for claim in card_uses(pod, record.containers).values():
+        if claim.gpu in present:
+            continue
+        sample = devices[claim.devices[0]]
+        for card in node.cards:
+            same = card.gpu.slot == sample.slot and card.gpu.model == record.models.get(claim.gpu)
+            share = card.kind.mig
+            if not same or card in used or bool(share) != (owner_uuid(sample.device) != claim.gpu):
+                continue
+            if held and card.uuid in held.claims:  # moved already; the write has yet to land
+                spare = list(held.claims[card.uuid].devices)
+            elif _has_room(card, claim) and (not share or share.memory_mib == sample.memory_mib):
+                spare = [device for device in card.devices if device not in card.taken]
+            else:
+                continue
+            renamed |= {
+                old: (card.gpu.uuid, new) for old, new in zip(claim.devices, spare, strict=False)
+            }
+            used.append(card)
+            break
+    if not renamed:
+        return None
+
+    def moved(one: AssignedDevice) -> AssignedDevice:
+        gpu, device = renamed.get(one.device, (one.gpu, one.device))
+        return replace(one, gpu=gpu, device=device)
+
+    containers = {name: tuple(map(moved, some)) for name, some in record.containers.items()}
+    models = record.models | {card.gpu.uuid: card.gpu.model for card in used}
+    kept = {one.gpu for some in containers.values() for one in some}
+    return replace(
+        record,
+        containers=containers,
+        models={gpu: model for gpu, model in models.items() if gpu in kept},
+    )
+
+
+def _has_room(card: CardState, claim: CardUse) -> bool:
+    return (
+        (card.idle if claim.exclusive else claim.slots <= card.free_slots)
+        and claim.memory_mib <= card.free_mib
+        and claim.cores <= card.free_cores
+    )

@@ -1,0 +1,116 @@
+"""One node: what it has, and what is booked on it."""
+
+from msgspec import Struct
+
+from gpubus.base.quantities import resource_amount
+from gpubus.kube.objects import Node, NodeTaint
+from gpubus.protocol.health import NodeHealth
+from gpubus.protocol.inventory import Inventory
+from gpubus_allocator.ledger.cards import CardState
+from gpubus_allocator.ledger.entries import Booking
+
+CARD_CORDON_ANNOTATION = "hami.io/device-cordon"
+
+
+class NodeFacts(Struct, frozen=True, kw_only=True, gc=False):
+    """What scheduling needs of a Node object."""
+
+    labels: dict[str, str]
+    taints: tuple[NodeTaint, ...]
+    allocatable: dict[str, int]
+    cordoned: bool = False
+    cordoned_cards: frozenset[str] = frozenset()
+
+
+def facts_of_node(node: Node) -> NodeFacts:
+    cordoned_cards = node.metadata.annotations.get(CARD_CORDON_ANNOTATION, "")
+    return NodeFacts(
+        labels=node.metadata.labels,
+        taints=node.spec.taints,
+        allocatable={
+            name: resource_amount(name, text) for name, text in node.status.allocatable.items()
+        },
+        cordoned=node.spec.unschedulable,
+        cordoned_cards=frozenset(cordoned_cards.replace(",", " ").split()),
+    )
+
+
+def facts_of_inventory(inventory: Inventory) -> NodeFacts:
+    """Where there is no cluster, the inventory stands in for the Node."""
+    machine = inventory.machine
+    sizes = {"cpu": machine.cpu_millicores, "memory": machine.memory_bytes}
+    return NodeFacts(
+        labels={"kubernetes.io/hostname": inventory.node, "kubernetes.io/os": "linux"}
+        | machine.labels,
+        taints=tuple(
+            NodeTaint(key=taint.key, effect=taint.effect, value=taint.value)
+            for taint in machine.taints
+        ),
+        allocatable={name: size for name, size in sizes.items() if size is not None},
+    )
+
+
+class NodeState:
+    """Bookings name cards by UUID and do not depend on the inventory, so they outlast any change
+    of it."""
+
+    __slots__ = (
+        "bookings", "cards", "facts", "health", "inventory", "name", "paused", "position",
+        "unreadable", "used",
+    )  # fmt: skip
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.position = 0
+        self.facts: NodeFacts | None = None
+        self.inventory: Inventory | None = None
+        self.health: NodeHealth | None = None
+        self.cards: list[CardState] = []
+        self.bookings: dict[str, Booking] = {}
+        self.used: dict[str, int] = {}
+        self.unreadable = 0
+        self.paused = False
+
+    @property
+    def bit(self) -> int:
+        return 1 << self.position
+
+    def free(self, resource: str) -> int | None:
+        """None when the node does not list the resource."""
+        total = self.facts.allocatable.get(resource) if self.facts else None
+        return None if total is None else total - self.used.get(resource, 0)
+
+    def charge(self, booking: Booking, sign: int) -> None:
+        for name, amount in booking.demand.items():
+            self.used[name] = self.used.get(name, 0) + sign * amount
+        self.unreadable += sign * bool(booking.unreadable)
+        self._charge_cards(booking, sign)
+
+    def set_cards(self, cards: list[CardState]) -> None:
+        self.cards = cards
+        for booking in self.bookings.values():
+            self._charge_cards(booking, 1)
+
+    def judge_cards(self) -> bool:
+        """Marks the cards that take no pods; returns whether any mark changed."""
+        groups = self.health.groups if self.health else ()
+        verdicts = {device: group for group in groups for device in group.devices}
+        cordoned = self.facts.cordoned_cards if self.facts else frozenset()
+        before = [(card.out, card.xid) for card in self.cards]
+        for card in self.cards:
+            found = [verdicts.get(device) for device in card.devices]
+            fault = next((one for one in found if one and one.state == "unhealthy"), None)
+            card.xid, card.indexed = fault.xid if fault else None, False
+            if fault:
+                card.out = "unhealthy"
+            elif not all(one and one.state == "healthy" for one in found):
+                card.out = "unknown"
+            else:
+                card.out = "cordoned" if {card.uuid, card.gpu.uuid} & cordoned else None
+        return before != [(card.out, card.xid) for card in self.cards]
+
+    def _charge_cards(self, booking: Booking, sign: int) -> None:
+        if claims := booking.claims:
+            for card in self.cards:
+                if claim := claims.get(card.uuid) or claims.get(card.gpu.uuid):
+                    card.charge(claim, sign)

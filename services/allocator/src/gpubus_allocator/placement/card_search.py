@@ -1,0 +1,249 @@
+"""Arranges a pod's containers on the cards of one node, if any arrangement exists.
+
+Sidecars and app containers run together, so they are searched with backtracking. An ordinary init
+container meets only the sidecars declared before it, so each is then placed on its own.
+"""
+
+from collections.abc import Hashable, Iterator, Sequence
+
+from gpubus.model.devices import ALL_CORES
+from gpubus.pods.preferences import Policy, Preferences
+from gpubus.pods.requests import Ask, Request
+from gpubus.pods.resource_names import ResourceNames
+from gpubus.protocol.allocations import AssignedDevice
+from gpubus_allocator.ledger.cards import CardState, price
+from gpubus_allocator.ledger.quota_charge import (
+    NO_LIMIT,
+    Amounts,
+    device_charge,
+)
+from gpubus_allocator.placement.card_sets import Choice, choices
+
+MAX_STEPS = 5000
+
+# Slots, MiB and cores.
+_Room = tuple[int, int, int]
+
+
+class SearchLimitError(Exception):
+    """`MAX_STEPS` sets of cards were tried on one node without an answer."""
+
+
+def fit(
+    cards: Sequence[CardState],
+    request: Request,
+    policy: Policy,
+    allowance: Amounts,
+    names: ResourceNames,
+) -> dict[str, tuple[AssignedDevice, ...]] | None:
+    """The devices for each container. `allowance` is the quota left."""
+    costs = []
+    for ask in request.asks:
+        cost = [_cost(ask, request.preferences, card) for card in cards]
+        if len(cost) - cost.count(None) < ask.count:
+            return None
+        costs.append(cost)
+    search = _Search(cards, request, costs, policy, allowance, names)
+    return search.devices() if search.run() else None
+
+
+def _cost(ask: Ask, preferences: Preferences, card: CardState) -> _Room | None:
+    """None unless the card could take this ask on its own."""
+    if card.out or card.free_slots <= 0 or card.free_cores <= 0:
+        return None
+    quote = price(ask, preferences, card.kind)
+    if isinstance(quote, str) or quote.memory_mib > card.free_mib or quote.cores > card.free_cores:
+        return None
+    if quote.exclusive and not card.idle:
+        return None
+    for pin in preferences.pins:
+        names = {card.uuid, card.gpu.uuid}
+        if pin.applies_to == card.kind.family and (
+            names & pin.avoid or (pin.use and not names & pin.use)
+        ):
+            return None
+    return len(card.devices) if quote.exclusive else 1, quote.memory_mib, quote.cores
+
+
+class _Search:
+    """One backtracking search on one node. Asks and cards go by their positions."""
+
+    def __init__(
+        self,
+        cards: Sequence[CardState],
+        request: Request,
+        costs: list[list[_Room | None]],
+        policy: Policy,
+        allowance: Amounts,
+        names: ResourceNames,
+    ) -> None:
+        self._names = names
+        self._cards = cards
+        self._asks = asks = request.asks
+        self._preferences = request.preferences
+        self._costs = costs
+        self._direction = -1 if policy == "binpack" else 1
+        self._allowance = allowance
+        self._free = [(card.free_slots, card.free_mib, card.free_cores) for card in cards]
+        self._inits = [a for a, ask in enumerate(asks) if ask.role == "init"]
+        self._sidecars = [a for a, ask in enumerate(asks) if ask.role == "sidecar"]
+        self._order = self._sidecars + sorted(
+            (a for a, ask in enumerate(asks) if ask.role == "app"), key=self._size, reverse=True
+        )
+        self._chosen: dict[int, Choice] = {}
+        self._dead_ends: set[Hashable] = set()
+        self._steps = 0
+
+    def run(self) -> bool:
+        if not self._extend(0, self._free, self._allowance):
+            return False
+        for a in sorted(self._inits, key=self._size, reverse=True):
+            choice = self._init_choice(a)
+            if choice is None:  # only without sidecars, where no other choice would help
+                return False
+            self._chosen[a] = choice
+        return True
+
+    def devices(self) -> dict[str, tuple[AssignedDevice, ...]]:
+        """An init container borrows the logical device of a container that starts after it."""
+        assignment: dict[str, tuple[AssignedDevice, ...]] = {}
+        running = [0] * len(self._cards)
+        for a, ask in enumerate(self._asks):
+            for index in self._chosen[a]:
+                card, cost = self._cards[index], self._costs[a][index]
+                assert cost is not None
+                spare = [device for device in card.devices if device not in card.taken]
+                device = AssignedDevice(
+                    gpu=card.gpu.uuid,
+                    device=spare[running[index] % len(spare)],
+                    memory_mib=cost[1],
+                    cores=cost[2],
+                    slot=card.gpu.slot,
+                    template=ask.template,
+                    alone=cost[0] > 1 and cost[1] > 0 and cost[2] < ALL_CORES,
+                )
+                assignment[ask.container] = (*assignment.get(ask.container, ()), device)
+                running[index] += ask.role != "init"
+        return assignment
+
+    def _extend(self, depth: int, left: list[_Room], allowance: Amounts) -> bool:
+        if depth and depth == len(self._sidecars) and not all(map(self._init_choice, self._inits)):
+            return False
+        if depth == len(self._order):
+            return True
+        if self._dead_ends and (
+            self._state(depth, left, allowance) in self._dead_ends or self._too_little(depth, left)
+        ):
+            return False
+        a = self._order[depth]
+        for choice in self._choices(a, left, own=frozenset()):
+            if after := self._spend(a, choice, left, allowance):
+                self._chosen[a] = choice
+                if self._extend(depth + 1, *after):
+                    return True
+                del self._chosen[a]
+        if depth:
+            self._dead_ends.add(self._state(depth, left, allowance))
+        return False
+
+    def _init_choice(self, a: int) -> Choice | None:
+        left, allowance = self._free, self._allowance
+        for sidecar in self._sidecars:
+            if sidecar < a:
+                after = self._spend(sidecar, self._chosen[sidecar], left, allowance)
+                assert after is not None
+                left, allowance = after
+        own = frozenset(index for choice in self._chosen.values() for index in choice)
+        affordable = (c for c in self._choices(a, left, own) if self._spend(a, c, left, allowance))
+        return next(affordable, None)
+
+    def _choices(self, a: int, left: list[_Room], own: frozenset[int]) -> Iterator[Choice]:
+        slot_weight, core_weight, memory_weight = self._preferences.weights
+        ranks = []
+        for index, cost in enumerate(self._costs[a]):
+            slots, memory_mib, cores = left[index]
+            if cost is None or cost[0] > slots or cost[1] > memory_mib or cost[2] > cores:
+                continue
+            card = self._cards[index]
+            spare = (
+                slot_weight * slots / len(card.devices)
+                + core_weight * cores / card.cores
+                + memory_weight * memory_mib / (card.memory_mib or 1)
+            )
+            ranks.append((
+                index not in own,
+                card.kind.mig.memory_mib if card.kind.mig else 0,
+                sum(self._costs[init][index] is None for init in self._inits),
+                len(card.gpu.peers) * self._preferences.spare_links * (self._asks[a].count == 1),
+                -self._direction * spare,
+                index,
+            ))  # fmt: skip
+        ranks.sort()
+        for choice in choices(
+            self._asks[a],
+            self._cards,
+            [rank[-1] for rank in ranks],
+            lambda index: (self._likeness(index, left), index in own),
+            same_numa=self._preferences.same_numa,
+            prefer_neighbours=not own,
+        ):
+            self._steps += 1
+            if self._steps > MAX_STEPS:
+                raise SearchLimitError
+            yield choice
+
+    def _spend(
+        self, a: int, choice: Choice, left: list[_Room], allowance: Amounts
+    ) -> tuple[list[_Room], Amounts] | None:
+        left = left.copy()
+        for index in choice:
+            cost, (slots, memory_mib, cores) = self._costs[a][index], left[index]
+            assert cost is not None
+            left[index] = slots - cost[0], memory_mib - cost[1], cores - cost[2]
+            if allowance != NO_LIMIT:
+                charge = device_charge(self._names, self._asks[a].resource, cost[1], cost[2])
+                if (rest := allowance.less(charge)) is None:
+                    return None
+                allowance = rest
+        return left, allowance
+
+    def _likeness(self, index: int, left: list[_Room]) -> Hashable:
+        """Equal for two cards if swapping them changes nothing for the rest of the search."""
+        card = self._cards[index]
+        return (
+            left[index],
+            tuple(cost[index] for cost in self._costs),
+            tuple(index in self._chosen.get(sidecar, ()) for sidecar in self._sidecars),
+            card.gpu.numa if self._preferences.same_numa else None,
+            card.gpu.uuid if card.kind.mig else card.gpu.pair,
+        )
+
+    def _state(self, depth: int, left: list[_Room], allowance: Amounts) -> Hashable:
+        counts: dict[Hashable, int] = {}
+        for index in range(len(left)):
+            likeness = self._likeness(index, left)
+            counts[likeness] = counts.get(likeness, 0) + 1
+        return depth, allowance, frozenset(counts.items())
+
+    def _too_little(self, depth: int, left: list[_Room]) -> bool:
+        """Whether what is still to be placed exceeds, in sum, the room that it could use."""
+        rest = self._order[depth:]
+        usable = [
+            amounts
+            for index, amounts in enumerate(left)
+            if any(_within(self._costs[a][index], amounts) for a in rest)
+        ]
+        return any(
+            sum(self._least(a, part) for a in rest) > sum(amounts[part] for amounts in usable)
+            for part in range(3)
+        )
+
+    def _least(self, a: int, part: int) -> int:
+        return self._asks[a].count * min(cost[part] for cost in self._costs[a] if cost)
+
+    def _size(self, a: int) -> tuple[int, int]:
+        return self._least(a, 1), self._least(a, 2)
+
+
+def _within(cost: _Room | None, room: _Room) -> bool:
+    return cost is not None and cost[0] <= room[0] and cost[1] <= room[1] and cost[2] <= room[2]

@@ -1,0 +1,213 @@
+"""Why a pod waits, in words that its owner can act on."""
+
+from collections import Counter
+from itertools import islice, pairwise
+
+from msgspec import Struct
+
+from gpubus.model.devices import ALL_CORES
+from gpubus.pods.requests import Ask
+from gpubus.pods.resource_names import MIG_PREFIX
+from gpubus_allocator.ledger.cards import Kind, Price, price
+from gpubus_allocator.ledger.entries import Candidate
+from gpubus_allocator.ledger.index.bits import in_at_least
+from gpubus_allocator.ledger.index.cards import Lane
+from gpubus_allocator.ledger.ledger import Ledger
+from gpubus_allocator.ledger.quota_charge import (
+    NO_LIMIT,
+)
+from gpubus_allocator.placement.card_search import MAX_STEPS, SearchLimitError, fit
+from gpubus_allocator.placement.node_filters import filter_stages
+
+# Format: `plural verb|singular verb|rest of the sentence`.
+_NODE_PHRASES = {
+    "node_selector": "do not|does not| match its node selector or affinity",
+    "cordoned": "are|is| cordoned",
+    "taint": "have|has| a taint that it does not tolerate",
+    "dra_node": "hand|hands| out devices only through DRA claims",
+    "agent_not_serving": "have|has| an agent that is not serving kubelet",
+    "unreadable_pod": "run|runs| a pod whose devices cannot be read",
+    "insufficient_resource": "have|has| too little {} free",
+    "anti_affinity": "run|runs| a pod whose anti-affinity excludes it",
+    "nominated": "are|is| promised to a nominated pod",
+    "held": "are|is| kept for a pod that has waited longer",
+}
+# From the nearest miss to the farthest.
+_CARD_PHRASES = {
+    "insufficient_cores": "have|has| too few cores free",
+    "insufficient_memory": "have|has| too little memory free",
+    "cards_in_use": "are|is| in use",
+    "unhealthy": "are|is| unhealthy",
+    "unknown": "are|is| in an unknown state",
+    "cordoned": "are|is| cordoned",
+    "uuid_mismatch": "are|is| excluded by its UUID lists",
+    "limits_not_enforced": "are|is| on a node that enforces no limits",
+    "memory_unknown": "have|has| unknown memory, and can only be taken whole",
+    "mig_too_small": "are MIG instances|is a MIG instance| too small for it",
+    "card_is_split": "are MIG instances|is a MIG instance|, which a whole-card request cannot use",
+    "mode_mismatch": "are|is| in another vgpu-mode",
+    "model_mismatch": "are|is| of a model that it excludes",
+}
+_STATE_CODES = {
+    "unhealthy": "cards_unhealthy",
+    "unknown": "cards_unknown",
+    "cordoned": "cards_cordoned",
+}
+_NODES_SAMPLED = 20
+
+
+class Waiting(Struct, frozen=True):
+    reason: str
+    message: str
+
+
+SEARCH_LIMIT = Waiting(
+    "search_limit",
+    f"no arrangement of its containers was found in {MAX_STEPS} steps; "
+    "give fewer containers a device, or make more of their requests alike",
+)
+
+
+def explain(ledger: Ledger, candidate: Candidate) -> Waiting:
+    """For a pod that `place` found no node for."""
+    stages = list(filter_stages(ledger, candidate))
+    if not stages[0][1]:
+        where = f"node {candidate.bound_to} has no" if candidate.bound_to else "no node has a"
+        if candidate.offered is not None:
+            where = "no node that its own rules allow has a"
+        return Waiting("no_nodes", f"{where} gpubus agent")
+    dropped = [
+        (code, before ^ after) for (_, before), (code, after) in pairwise(stages) if before != after
+    ]
+    clauses = [_node_clause(ledger, code, nodes) for code, nodes in reversed(dropped)]
+    if nodes := stages[-1][1]:
+        on_cards = _explain_cards(ledger, candidate, nodes)
+        return Waiting(on_cards.reason, "; ".join([on_cards.message, *clauses]))
+    return Waiting(dropped[-1][0].partition(":")[0], "; ".join(clauses))
+
+
+def _counted(count: int, noun: str, phrase: str) -> str:
+    several, one, rest = phrase.split("|")
+    return f"1 {noun} {one}{rest}" if count == 1 else f"{count} {noun}s {several}{rest}"
+
+
+def _node_clause(ledger: Ledger, code: str, nodes: int) -> str:
+    code, _, resource = code.partition(":")
+    clause = _counted(nodes.bit_count(), "node", _NODE_PHRASES[code].format(resource))
+    if code == "unreadable_pod":
+        bookings = ledger.members.first(nodes).bookings.values()
+        clause += f" ({next(booking.pod for booking in bookings if booking.unreadable)})"
+    inventory = ledger.members.first(nodes).inventory
+    if code == "agent_not_serving" and inventory and inventory.delivery.problem:
+        clause += f" ({inventory.node}: {inventory.delivery.problem})"
+    return clause
+
+
+def _explain_cards(ledger: Ledger, candidate: Candidate, nodes: int) -> Waiting:
+    request = candidate.request
+    for ask in request.asks:
+        if not ledger.card_index.nodes_for([ask], request.preferences, nodes):
+            return _explain_ask(ledger, candidate, ask, nodes)
+    limits = list(ledger.quotas.limits(candidate.scope))
+    if limits and _fits_without_quota(ledger, candidate, nodes):
+        used = ", ".join(
+            f"{limit.quota} allows {limit.hard} {limit.key} and {limit.used} are in use"
+            for limit in limits
+        )
+        return Waiting("quota_exceeded", f"would exceed its namespace's quota: {used}")
+    if len(request.asks) > 1:
+        need = "each container would fit alone, but no node has room for all of them together"
+    elif request.asks[0].paired:
+        need = f"needs {request.asks[0].count} chips in whole pairs; no node has them free"
+    else:
+        where = "on one NUMA node" if request.preferences.same_numa else "on different GPUs"
+        need = f"needs {request.asks[0].count} cards {where}; no node has them free"
+    return Waiting("no_arrangement", need)
+
+
+def _fits_without_quota(ledger: Ledger, candidate: Candidate, nodes: int) -> bool:
+    request = candidate.request
+    nodes = ledger.card_index.nodes_for(request.asks, request.preferences, nodes)
+    sample = islice(ledger.members.within(nodes), _NODES_SAMPLED)
+    try:
+        return any(fit(node.cards, request, "binpack", NO_LIMIT, ledger.names) for node in sample)
+    except SearchLimitError:
+        return False
+
+
+def _explain_ask(ledger: Ledger, candidate: Candidate, ask: Ask, nodes: int) -> Waiting:
+    preferences = candidate.request.preferences
+    counts: Counter[str] = Counter()
+    unhealthy = 0
+    most_free: tuple[int, str] = (-1, "")
+    for lane in ledger.card_index.lanes:
+        for kind, of_kind in lane.kinds.masks.items():
+            quote = price(ask, preferences, kind)
+            if isinstance(quote, str):
+                counts[quote] += (of_kind & nodes).bit_count()
+                continue
+            misses = _misses(lane, kind, quote, candidate, of_kind & nodes)
+            counts.update({code: cards.bit_count() for code, cards in misses.items()})
+            unhealthy |= misses["unhealthy"]
+            if short := lane.free_mib.highest(misses["insufficient_memory"]):
+                found = lane.free_mib.first_value(short), ledger.members.first(short).name
+                most_free = max(most_free, found, key=lambda pair: pair[0])
+    codes = [code for code in _CARD_PHRASES if counts[code]]
+    container = f"container {ask.container} " if len(candidate.request.asks) > 1 else ""
+    clauses = [f"{container}needs {_need(ask, preferences.alone)}"]
+    if counts["fits"]:
+        clauses.append(f"no node has more than {_most_fitting(ledger, candidate, ask, nodes)}")
+    elif not codes:
+        return Waiting("no_such_device", f"{clauses[0]}; no node has {ask.resource}")
+    for code in codes:
+        if code == "insufficient_memory" and not counts["fits"]:
+            clauses.append(f"the most free is {most_free[0]} on {most_free[1]}")
+        else:
+            xids = _xids(ledger, unhealthy) if code == "unhealthy" else ""
+            clauses.append(_counted(counts[code], "card", _CARD_PHRASES[code]) + xids)
+    reason = "too_few_cards" if counts["fits"] else _STATE_CODES.get(codes[0], codes[0])
+    return Waiting(reason, "; ".join(clauses))
+
+
+def _misses(
+    lane: Lane, kind: Kind, cost: Price, candidate: Candidate, cards: int
+) -> dict[str, int]:
+    """Sorts a lane's cards of one kind by the first rule that each fails."""
+    allowed = lane.allowed(kind, candidate.request.preferences, cards)
+    usable = allowed & lane.states["usable"]
+    vacant = usable & lane.states["idle" if cost.exclusive else "open"]
+    roomy = lane.free_mib.at_least(cost.memory_mib, vacant)
+    fitting = lane.affording(cost, roomy)
+    return {
+        "uuid_mismatch": cards ^ allowed,
+        **{state: allowed & lane.states[state] for state in _STATE_CODES},
+        "cards_in_use": usable ^ vacant,
+        "insufficient_memory": vacant ^ roomy,
+        "insufficient_cores": roomy ^ fitting,
+        "fits": fitting,
+    }
+
+
+def _most_fitting(ledger: Ledger, candidate: Candidate, ask: Ask, nodes: int) -> int:
+    index, preferences = ledger.card_index, candidate.request.preferences
+    lanes = index.cards_for(index.prices(ask, preferences), preferences, nodes)
+    return next(
+        count for count in range(min(ask.count, len(lanes)), 0, -1) if in_at_least(count, lanes)
+    )
+
+
+def _need(ask: Ask, alone: bool) -> str:
+    if ask.resource.startswith(MIG_PREFIX):
+        return f"{ask.count} of {ask.resource}"
+    cards = "one card" if ask.count == 1 else f"each of {ask.count} cards"
+    if ask.memory_percent == 100 and ask.cores == ALL_CORES:
+        return "one whole card" if ask.count == 1 else f"{ask.count} whole cards"
+    memory = f"{ask.memory_mib} MiB" if ask.memory_mib else f"{ask.memory_percent}% of the memory"
+    cores = f" and {ask.cores}% of the cores" if ask.cores else ""
+    return f"{memory}{cores} on {cards}{', alone' if alone else ''}"
+
+
+def _xids(ledger: Ledger, nodes: int) -> str:
+    sample = islice(ledger.members.within(nodes), _NODES_SAMPLED)
+    xids = sorted({card.xid for node in sample for card in node.cards if card.xid})
+    return f" (Xid {', '.join(map(str, xids))})" if xids else ""

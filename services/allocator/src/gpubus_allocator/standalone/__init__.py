@@ -1,0 +1,1 @@
+"""Pods that come from the bus, where there is no cluster."""

@@ -1,0 +1,68 @@
+"""All that health remembers of one GPU. It is stored in JetStream, and by the GPU's agent."""
+
+from datetime import datetime
+
+from msgspec import Struct, field
+
+from gpubus.model.devices import Gpu, LogicalDevice
+from gpubus.protocol.agent import Reading
+from gpubus.protocol.messages import Message
+from gpubus_health.scope import reaches
+
+
+class Fault(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
+    reason: str
+    action: str
+    message: str
+    event_id: str
+    time: datetime
+    xid: int | None = None
+    gi: int | None = None
+    ci: int | None = None
+    instances: tuple[str, ...] = ()  # UUIDs of the MIG instances that `gi` and `ci` named then
+    outlived: bool = False  # a reboot or reset has followed; the next reading closes it
+
+    @property
+    def whole_card(self) -> bool:
+        return self.gi is None and self.ci is None
+
+    def reached(self, card: Gpu) -> tuple[LogicalDevice, ...]:
+        if self.whole_card:
+            return card.devices
+        # A GI that has none of its old instances left was recreated, though its id is the same.
+        old = {part.gi for part in card.mig or () if part.uuid in self.instances}
+        return tuple(d for d in card.devices if d.gi in old and reaches(self.gi, self.ci, d))
+
+
+class GpuState(Message, frozen=True, kw_only=True):
+    gpu: str
+    revision: int = 0  # of two copies, the higher is the truth
+    judged: dict[str, int] = field(default_factory=dict)  # the last `seq` of each recent journal
+
+    node: str | None = None  # None once the card was replaced or written off
+    card: Gpu | None = None
+    arrived: datetime | None = None  # on this node
+    first_slot: str = ""  # its PCI address then; losing a card can shift the others'
+    last_seen: datetime | None = None
+    boot: str = ""
+    log_read: int = -1  # how far this boot's kernel log has been judged
+    log_floor: int = -1  # lines up to here are old
+
+    reading: Reading | None = None  # None until the start-up checks
+    read_at: datetime | None = None
+    blind: str | None = None
+    driver_asks: int = 0  # the recovery action, by poll or Xid 154
+    memory_xid_at: datetime | None = None
+
+    faults: tuple[Fault, ...] = ()
+    hold: Fault | None = None
+    strikes: tuple[datetime, ...] = ()
+    locked: bool = False  # out until an operator clears it
+
+    @property
+    def lost(self) -> bool:
+        return any(fault.reason == "gpu_lost" for fault in self.faults)
+
+    @property
+    def failing(self) -> bool:
+        return any(f.whole_card or f.instances for f in self.faults)

@@ -1,1 +1,0 @@
-"""One module for each vendor's driver library."""

@@ -1,0 +1,1 @@
+"""What the container runtime adds to a container, as a CDI spec."""

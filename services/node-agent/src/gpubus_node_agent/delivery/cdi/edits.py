@@ -1,0 +1,85 @@
+"""From a container's devices to its CDI edits. No I/O but for resolving configured paths."""
+
+from collections.abc import Sequence
+
+from msgspec import Struct
+
+from gpubus.cards import Card
+from gpubus.model.devices import owner_uuid
+from gpubus.protocol.allocations import AssignedDevice
+from gpubus.protocol.inventory import Enforcement
+from gpubus_node_agent.delivery.cdi import limits, nvidia_spec
+from gpubus_node_agent.delivery.cdi.spec import DeviceNode, Edits, Spec, variables
+from gpubus_node_agent.delivery.settings import DeliverySettings
+
+# With any other value, NVIDIA's runtime would add the cards that it names.
+NO_FURTHER_CARDS = {"NVIDIA_VISIBLE_DEVICES": "void"}
+
+_ASCEND_NODE = "/dev/davinci"
+
+
+class WithheldError(Exception):
+    """Why a container gets nothing for now. The message reaches the pod's Events."""
+
+
+class NodeDevices(Struct, frozen=True, kw_only=True):
+    """The node at one moment. The dictionaries go by the UUID of the card or MIG instance."""
+
+    simulated: bool
+    cards: dict[str, Card]
+    nodes: dict[str, tuple[str, ...]]
+    unusable: dict[str, str]
+    enforcement: Enforcement | None
+    driver: Spec | None = None
+    problem: str | None = None  # why no card can be delivered
+
+    @property
+    def shared_edits(self) -> Edits:
+        return nvidia_spec.shared_edits(self.driver) if self.driver else Edits()
+
+    def ascend_id(self, uuid: str) -> str:
+        """The physical id. A simulated chip has no device node, so its position stands in."""
+        if nodes := self.nodes.get(uuid):
+            return nodes[0].removeprefix(_ASCEND_NODE)
+        chips = [card.uuid for card in self.cards.values() if card.gpu.vendor == "ascend"]
+        return str(chips.index(uuid))
+
+
+def container_edits(
+    devices: Sequence[AssignedDevice], hardware: NodeDevices, settings: DeliverySettings
+) -> Edits:
+    """Raises `WithheldError`."""
+    if hardware.problem:
+        raise WithheldError(hardware.problem)
+    shares = [(_usable_card(device, hardware), device) for device in devices]
+    edits = variables(GPUBUS_DEVICES=",".join(one.device for one in devices), **NO_FURTHER_CARDS)
+    if chips := [share for share in shares if share[0].gpu.vendor == "ascend"]:
+        edits += _ascend_edits(chips, hardware)
+    if hardware.driver:
+        for card, _ in shares:
+            edits += nvidia_spec.card_edits(hardware.driver, card.uuid, hardware.nodes[card.uuid])
+    if divisible := [share for share in shares if share[0].divisible]:
+        edits += limits.limit_variables(divisible)
+        if not hardware.simulated:
+            if not hardware.enforcement and any(card.is_part(one) for card, one in divisible):
+                raise WithheldError(limits.why_unenforced(settings))
+            edits += limits.enforcing_edits(divisible, hardware.enforcement, settings)
+    return edits
+
+
+def _usable_card(device: AssignedDevice, hardware: NodeDevices) -> Card:
+    uuid = owner_uuid(device.device)
+    if uuid not in hardware.cards:
+        raise WithheldError(f"{uuid} is no longer on this node")
+    if uuid in hardware.unusable:
+        raise WithheldError(hardware.unusable[uuid])
+    return hardware.cards[uuid]
+
+
+def _ascend_edits(chips: Sequence[limits.CardDevice], hardware: NodeDevices) -> Edits:
+    """Huawei's runtime reads the variables, makes the vNPU and adds the driver's files."""
+    edits = variables(ASCEND_VISIBLE_DEVICES=",".join(hardware.ascend_id(c.uuid) for c, _ in chips))
+    if template := chips[0][1].template:
+        return edits + variables(ASCEND_VNPU_SPECS=template)
+    paths = (path for chip, _ in chips for path in hardware.nodes[chip.uuid])
+    return edits + Edits(device_nodes=tuple(DeviceNode(path=path) for path in paths))

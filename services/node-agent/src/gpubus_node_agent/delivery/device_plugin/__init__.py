@@ -1,0 +1,1 @@
+"""Serving kubelet as a device plugin."""

@@ -1,0 +1,159 @@
+"""The last check on an annotation before a container gets its devices. No I/O."""
+
+from collections.abc import Iterable, Mapping
+
+from gpubus.base.errors import UserError
+from gpubus.cards import Card
+from gpubus.kube.objects import Pod
+from gpubus.model.devices import owner_uuid
+from gpubus.pods.assignment import (
+    DEVICES_ANNOTATION,
+    CardUse,
+    ContainerDevices,
+    UnreadableError,
+    card_uses,
+    read_assignment,
+)
+from gpubus.pods.requests import Ask, read_request
+from gpubus.pods.resource_names import ASCEND_PREFIX, ResourceNames, mig_resource
+from gpubus.protocol.allocations import AssignedDevice
+from gpubus_node_agent.delivery.cdi.edits import WithheldError
+
+
+class NotYetError(WithheldError):
+    """What is missing may be on its way."""
+
+
+def review(
+    pods: Iterable[Pod],
+    tenants: Mapping[str, ContainerDevices],
+    foreign: Iterable[tuple[Pod, ContainerDevices]],
+    cards: Mapping[str, Card],
+    names: ResourceNames,
+) -> tuple[dict[str, ContainerDevices], dict[str, WithheldError]]:
+    """The tenants from now on, and why each refused pod gets nothing, both by pod UID.
+
+    A tenant keeps its room even while it is refused, since its containers may be running.
+    """
+    ordered = sorted(pods, key=_seniority)
+    kept = {pod.metadata.uid: pod for pod in ordered if pod.metadata.uid in tenants}
+    granted = {uid: tenants[uid] for uid in kept}
+    claims = {pod.metadata.uid: card_uses(pod, held) for pod, held in foreign}
+    claims |= {uid: card_uses(pod, tenants[uid]) for uid, pod in kept.items()}
+    refused = {}
+    for pod in ordered:
+        uid = pod.metadata.uid
+        try:
+            assignment = _assignment(pod)
+            if assignment == tenants.get(uid):
+                continue
+            if uid in tenants:
+                _check_only_lost_cards_changed(tenants[uid], assignment, cards)
+            _check_limits(pod, assignment, cards, names)
+            wanted = card_uses(pod, assignment)
+            for uuid, claim in wanted.items():
+                others = [of[uuid] for other, of in claims.items() if other != uid and uuid in of]
+                _check_room(cards[uuid], claim, others)
+            granted[uid], claims[uid] = assignment, wanted
+        except WithheldError as error:
+            refused[uid] = error
+    return granted, refused
+
+
+def _seniority(pod: Pod) -> tuple[bool, str, str]:
+    """Decides between pods that the agent first sees together, as after a reboot."""
+    has_run = any(
+        status.restart_count or status.state.running or status.state.terminated
+        for status in pod.all_statuses
+    )
+    return not has_run, pod.metadata.creation_timestamp or "", pod.metadata.uid
+
+
+def _assignment(pod: Pod) -> ContainerDevices:
+    try:
+        record = read_assignment(pod)
+    except UnreadableError as error:
+        raise WithheldError(str(error)) from error
+    if record:
+        return {name: devices for name, devices in record.containers.items() if devices}
+    if DEVICES_ANNOTATION in pod.metadata.annotations:
+        raise NotYetError(f"{DEVICES_ANNOTATION} was written for another pod or node")
+    raise NotYetError(f"the allocator has not assigned it devices (no {DEVICES_ANNOTATION})")
+
+
+def _check_only_lost_cards_changed(
+    old: ContainerDevices, new: ContainerDevices, cards: Mapping[str, Card]
+) -> None:
+    for name, devices in old.items():
+        for device in devices:
+            if owner_uuid(device.device) in cards and device not in new.get(name, ()):
+                raise WithheldError(
+                    f"{DEVICES_ANNOTATION} was changed after {name} had been given {device.device}"
+                )
+
+
+def _check_limits(
+    pod: Pod, assignment: ContainerDevices, cards: Mapping[str, Card], names: ResourceNames
+) -> None:
+    try:
+        asks = read_request(pod, names).asks
+    except UserError as error:
+        raise WithheldError(str(error)) from error
+    for container in pod.all_containers:
+        name = container.name
+        left = [(_card_of(device, cards), device) for device in assignment.get(name, ())]
+        repeats_a_card = len({card.uuid for card, _ in left}) < len(left)
+        # The GPU resource accepts MIG instances too, so it chooses last.
+        own = [ask for ask in asks if ask.container == name]
+        for ask in sorted(own, key=lambda ask: ask.resource == names.gpu):
+            answers = [share for share in left if _answers(ask, *share, names)][: ask.count]
+            if len(answers) < ask.count:
+                raise WithheldError(
+                    f"{DEVICES_ANNOTATION} does not match {name}'s limits for {ask.resource}"
+                )
+            left = [share for share in left if share not in answers]
+        if left or repeats_a_card:
+            raise WithheldError(f"{DEVICES_ANNOTATION} gives {name} more than its limits ask for")
+        # Huawei's runtime takes the first value, and ours comes last.
+        if own and any(variable.name == "ASCEND_VNPU_SPECS" for variable in container.env):
+            raise WithheldError(f"{name} sets ASCEND_VNPU_SPECS; ask for memory instead")
+
+
+def _card_of(device: AssignedDevice, cards: Mapping[str, Card]) -> Card:
+    card = cards.get(owner_uuid(device.device))
+    if card and card.gpu.uuid == device.gpu and any(d.id == device.device for d in card.devices):
+        return card
+    raise NotYetError(f"this node has no device {device.device!r} on {device.gpu!r}")
+
+
+def _answers(ask: Ask, card: Card, device: AssignedDevice, names: ResourceNames) -> bool:
+    if device.template != ask.template:
+        return False
+    if card.mig:  # Its size is fixed.
+        return ask.resource in (names.gpu, mig_resource(card.mig.profile))
+    if card.gpu.vendor == "ascend":
+        same_model = ask.resource == ASCEND_PREFIX + card.gpu.model
+        return same_model and device.memory_mib == ask.memory_mib
+    memory_mib = ask.memory_mib or (card.memory_mib or 0) * ask.memory_percent // 100
+    same_size = (device.memory_mib, device.cores) == (memory_mib, ask.cores)
+    return ask.resource == names.gpu and same_size
+
+
+def _check_room(card: Card, claim: CardUse, others: list[CardUse]) -> None:
+    everyone = [claim, *others]
+    taken = {device for other in others for device in other.devices}
+    if others and any(one.exclusive for one in everyone):
+        lack = "it cannot be shared"
+    elif taken.intersection(claim.devices):
+        lack = f"{min(taken.intersection(claim.devices))} is taken"
+    elif sum(one.slots for one in everyone) > len(card.devices):
+        lack = f"all {len(card.devices)} of its slots are taken"
+    elif card.mig:  # Its slots have fixed sizes.
+        return
+    elif card.memory_mib and (mib := sum(one.memory_mib for one in everyone)) > card.memory_mib:
+        lack = f"{mib} of its {card.memory_mib} MiB would be in use"
+    elif (cores := sum(one.cores for one in everyone)) > card.cores:
+        lack = f"{cores}% of its cores would be in use"
+    else:
+        return
+    raise WithheldError(f"{card.uuid} has no room beside the pods that came first: {lack}")

@@ -1,0 +1,192 @@
+"""Device plugin mode: from kubelet's checkpoint and the pods' annotations to the CDI spec."""
+
+import asyncio
+import contextlib
+import time
+from collections import Counter
+
+import structlog
+
+from gpubus.kube.client import Kube
+from gpubus.kube.objects import Pod
+from gpubus.pods.assignment import ContainerDevices
+from gpubus.protocol.inventory import Delivery, ForeignContainer
+from gpubus_node_agent.delivery.base import Mode
+from gpubus_node_agent.delivery.cdi.edits import WithheldError, container_edits
+from gpubus_node_agent.delivery.cdi.spec import Edits
+from gpubus_node_agent.delivery.claims import prepared_claims
+from gpubus_node_agent.delivery.device_plugin import guard
+from gpubus_node_agent.delivery.device_plugin.guard import NotYetError
+from gpubus_node_agent.delivery.device_plugin.plugin import Plugin
+from gpubus_node_agent.delivery.device_plugin.tokens import advertised, token_counts
+from gpubus_node_agent.delivery.files import StateFile
+from gpubus_node_agent.delivery.foreign import held_devices
+from gpubus_node_agent.delivery.host import Host
+from gpubus_node_agent.delivery.kubelet.checkpoint import Entry
+from gpubus_node_agent.delivery.settings import DeliverySettings
+
+log = structlog.get_logger()
+
+_BARRIER_SECONDS = 5  # Kubelet allows 30, and asks again about 10 s after a refusal.
+_CHECKPOINT_SECONDS = 2
+_DRAIN_SECONDS = 20  # within a pod's default grace period
+_BINDINGS_IN_FLIGHT_SECONDS = 1
+_POLL_SECONDS = 0.05
+
+
+class PluginMode(Mode):
+    """Advertises tokens, and gives each container the devices that its pod's annotation names."""
+
+    def __init__(self, settings: DeliverySettings, host: Host, kube: Kube) -> None:
+        super().__init__(settings, host, kube)
+        self._tenants = StateFile(settings.work_dir / "tenants", ContainerDevices)
+        self._dra_claims = prepared_claims(settings).by_uid.values()
+        self._plugins: dict[str, Plugin] = {}
+        self._token_counts: Counter[str] = Counter()
+        self._expected: dict[str, float] = {}  # nonces not yet in the checkpoint, with a deadline
+        self._withheld: dict[str, WithheldError] = {}  # by nonce
+        self._foreign = host.inventory.delivery.foreign
+        self._draining = False
+
+    async def serve(self, stop: asyncio.Event) -> None:
+        await stop.wait()
+        self._draining = True
+        await self.refresh()
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_DRAIN_SECONDS):
+                await self.host.set_delivery(self.report())
+                await asyncio.sleep(_BINDINGS_IN_FLIGHT_SECONDS)
+                while self._awaiting_admission():
+                    await asyncio.sleep(_POLL_SECONDS)
+                    await self.refresh()
+        log.info("drained", not_admitted=self._awaiting_admission())
+
+    def expect(self, nonce: str) -> None:
+        self._expected[nonce] = time.monotonic() + _CHECKPOINT_SECONDS
+        self.wake()
+
+    async def clear_for_start(self, resource: str, tokens: frozenset[str]) -> None:
+        """Returns once the containers with these tokens have their specs."""
+        await self.check_runtime()
+        deadline, asked_kubelet = time.monotonic() + _BARRIER_SECONDS, False
+        while True:
+            await self.refresh()
+            entries = [e for e in self.entries if (e.resource, e.tokens) == (resource, tokens)]
+            if not asked_kubelet and (self.checkpoint_problem or not entries):
+                self._plugins[resource].resend()
+                asked_kubelet = True
+            try:
+                return await self.runtime_has_read(self._cleared(entries))
+            except NotYetError:
+                if time.monotonic() > deadline:
+                    raise
+            await asyncio.sleep(_POLL_SECONDS)
+
+    def review(self) -> None:
+        live = [entry for entry in self.entries if entry.pod_uid in self.pods]
+        foreign: dict[str, ContainerDevices] = {}
+        for entry in live:
+            if not entry.nonce:
+                held = foreign.setdefault(entry.pod_uid, {})
+                devices = held_devices(entry, self.hardware)
+                held[entry.container] = held.get(entry.container, ()) + devices
+        self._foreign = tuple(
+            ForeignContainer(uid, container, tuple(device.device for device in devices))
+            for uid, held in sorted(foreign.items())
+            for container, devices in sorted(held.items())
+        )
+        ours = {entry.pod_uid for entry in live if entry.nonce} | self._tenants.by_uid.keys()
+        tenants, refused = guard.review(
+            [pod for uid, pod in self.pods.items() if uid in ours],
+            self._tenants.by_uid,
+            [(self.pods[uid], held) for uid, held in foreign.items()],
+            self.hardware.cards,
+            self.names,
+        )
+        self._tenants.save(tenants)
+        self._write_spec([] if self.checkpoint_problem else live, refused)
+
+    def report(self) -> Delivery:
+        self._advertise()
+        now, seen = time.monotonic(), {entry.nonce for entry in self.entries}
+        self._expected = {
+            n: end for n, end in self._expected.items() if n not in seen and end > now
+        }
+        if self._expected:
+            self.wake()
+        problem = self.problem or self.checkpoint_problem
+        if self._draining:
+            problem = "the agent is stopping"
+        elif not all(plugin.connected for plugin in self._plugins.values()):
+            problem = "the agent is not registered with kubelet"
+        elif any(claim.serves(pod) for claim in self._dra_claims for pod in self.pods.values()):
+            problem = "pods that were served in DRA mode still hold cards"
+        return Delivery(
+            mode="device-plugin",
+            serving=not problem,
+            problem=problem or "",
+            enforcement=self.hardware.enforcement,
+            foreign=self._foreign,
+        )
+
+    def _write_spec(self, entries: list[Entry], refused: dict[str, WithheldError]) -> None:
+        edits: dict[str, Edits] = {}
+        self._withheld = {}
+        for entry in entries:
+            if not entry.nonce:
+                continue
+            if entry.pod_uid in refused:
+                self._withheld[entry.nonce] = refused[entry.pod_uid]
+                continue
+            devices = self._tenants.by_uid[entry.pod_uid].get(entry.container, ())
+            try:
+                edits[entry.nonce] = container_edits(devices, self.hardware, self.settings)
+            except WithheldError as error:
+                self._withheld[entry.nonce] = error
+        self.spec.write(edits, self.hardware.shared_edits)
+
+    def _advertise(self) -> None:
+        # Never fewer than before: a pod that is bound but not yet admitted counts on them.
+        self._token_counts |= token_counts(self.hardware.cards.values(), self.names)
+        synced = self.pod_watch.synced.is_set()
+        in_use = [entry for entry in self.entries if entry.pod_uid in self.pods or not synced]
+        tokens = advertised(self._token_counts, in_use)
+        for resource in tokens.keys() - self._plugins.keys():
+            self._plugins[resource] = Plugin(resource, self.settings.plugin_dir, self)
+            self.spawn(self._plugins[resource].run())
+        for resource, plugin in self._plugins.items():
+            plugin.advertise(tokens.get(resource, frozenset()))
+
+    def _cleared(self, entries: list[Entry]) -> list[str]:
+        """The nonces of the containers that may be starting. Raises `WithheldError`."""
+        if self.checkpoint_problem:
+            raise NotYetError(self.checkpoint_problem)
+        if entries and not any(entry.nonce for entry in entries):
+            return []  # Kubelet repeats the other plugin's answer.
+        if self.problem:
+            raise (WithheldError if self.pod_watch.synced.is_set() else NotYetError)(self.problem)
+        live = [entry for entry in entries if entry.pod_uid in self.pods]
+        if not live:
+            raise NotYetError("the agent does not know yet which container this is")
+        # An init container's tokens pass on to later containers, which do not need its card.
+        starting = [e for e in live if not _init_has_ended(self.pods[e.pod_uid], e.container)]
+        nonces = [entry.nonce for entry in starting or live if entry.nonce]
+        for nonce in nonces:
+            if error := self._withheld.get(nonce):
+                raise type(error)(*error.args)
+        return nonces
+
+    def _awaiting_admission(self) -> int:
+        admitted = {(entry.pod_uid, entry.container, entry.resource) for entry in self.entries}
+        return sum(
+            (uid, container.name, resource) not in admitted
+            for uid, pod in self.pods.items()
+            for container in pod.all_containers
+            for resource, count in container.resources.limits.items()
+            if resource in self._plugins and self._plugins[resource].connected and count != "0"
+        )
+
+
+def _init_has_ended(pod: Pod, container: str) -> bool:
+    statuses = pod.status.init_container_statuses
+    return any(s.name == container and s.state.terminated is not None for s in statuses)

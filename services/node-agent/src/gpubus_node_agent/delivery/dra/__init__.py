@@ -1,0 +1,1 @@
+"""Serving kubelet as a driver for Dynamic Resource Allocation."""

@@ -1,0 +1,1 @@
+"""The sockets and files of kubelet and the container runtime."""

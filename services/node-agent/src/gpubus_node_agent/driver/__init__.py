@@ -1,0 +1,1 @@
+"""Each vendor's driver library, and the worker process that calls it."""

@@ -1,0 +1,63 @@
+"""What the agent needs of a vendor's driver library.
+
+A backend lives in the probe process. Its calls may block for ever: each card has a thread of its
+own, and so has `wait`. Nothing is closed, since the process ends instead.
+"""
+
+from typing import Protocol
+
+from msgspec import Struct
+
+from gpubus.model.devices import Gpu
+from gpubus.protocol.agent import Reading
+
+
+class BackendError(Exception):
+    """A call failed, and may succeed later. The message is shown to operators."""
+
+
+class DriverUnavailableError(BackendError):
+    """The library or the kernel driver is missing, or went away."""
+
+
+class CardLostError(BackendError):
+    pass
+
+
+class PolledGpu(Struct, frozen=True, kw_only=True):
+    """All that one poll tells of a card."""
+
+    gpu: Gpu  # The agent fills in `devices` from its settings, unless the backend has.
+    reading: Reading = Reading()
+    # The /dev paths of the card, and of each MIG instance, by UUID. No shared control nodes.
+    device_nodes: dict[str, tuple[str, ...]]
+    # Counts that only grow until the card is reset.
+    since_reset: dict[str, int] = {}
+    blind: str | None = None  # why faults on this card would be missed
+    deaf: str | None = None  # why `wait` hears nothing of it; the kernel log can make up for that
+
+
+class Xid(Struct, frozen=True, tag=True):
+    gpu: str
+    xid: int
+    gi: int | None = None
+    ci: int | None = None
+
+
+class Backend(Protocol):
+    """One vendor's library. Its calls may block, so only the worker process makes them."""
+
+    def open(self) -> str:
+        """Loads the library and returns the driver's version."""
+
+    def count(self) -> int:
+        """How many cards the driver lists now, lost ones included."""
+
+    def attach(self, index: int) -> str:
+        """Returns that card's UUID. May be called again for the same card."""
+
+    def poll(self, uuid: str) -> PolledGpu:
+        """Describes an attached card afresh."""
+
+    def wait(self, timeout_seconds: float) -> Xid | str | None:
+        """An Xid, the UUID of a card worth polling now, or None. An error polls every card."""

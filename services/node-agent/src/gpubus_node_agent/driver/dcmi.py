@@ -1,0 +1,126 @@
+"""Huawei Ascend chips, through DCMI."""
+
+import contextlib
+import time
+from pathlib import Path
+from typing import NamedTuple
+from uuid import NAMESPACE_OID, uuid5
+
+from gpubus.model.ascend import Chip, load_chips
+from gpubus.model.devices import Gpu, card_replicas
+from gpubus.protocol.agent import Alarm, Reading
+from gpubus_node_agent.driver.base import BackendError, CardLostError, PolledGpu
+from gpubus_node_agent.driver.dcmi_library import Address, Dcmi
+
+# The runtime makes a vNPU just before its container starts, so a new one looks unused.
+UNUSED_VNPU_SECONDS = 60.0
+
+_CHIPS_PER_HCCS_RING = 4
+_NOT_FOUND = 0xFFFFFFFF
+_LEVELS = {1: "minor", 2: "major", 3: "critical"}
+
+
+class _Attached(NamedTuple):
+    address: Address
+    chip: Chip
+    pci: str
+    physical_id: int
+    pair: str | None
+
+
+class DcmiBackend:
+    """The `Backend` for Ascend chips."""
+
+    def __init__(self, driver_root: Path, ascend_chips: Path | None) -> None:
+        self._driver_root = driver_root
+        self._chips = {chip.chip_name: chip for chip in load_chips(ascend_chips).values()}
+        self._addresses: list[Address] = []
+        self._attached: dict[str, _Attached] = {}
+        self._unused_since: dict[str, dict[int, float]] = {}
+
+    def open(self) -> str:
+        self._dcmi = Dcmi(self._driver_root)
+        return self._dcmi.driver_version()
+
+    def count(self) -> int:
+        addresses: list[Address] = []
+        for card in self._dcmi.cards():
+            with contextlib.suppress(BackendError):  # A dead card must not hide the others.
+                addresses += (Address(card, device) for device in range(self._dcmi.chips_on(card)))
+        self._addresses = addresses
+        return len(addresses)
+
+    def attach(self, index: int) -> str:
+        if index >= len(addresses := self._addresses):
+            raise CardLostError("the driver no longer lists it")
+        address = addresses[index]
+        name = self._dcmi.chip_name(address)
+        if name not in self._chips:
+            raise BackendError(f"the Ascend chip {name} is unknown; describe it in --ascend-chips")
+        chip, uuid = self._chips[name], self._dcmi.die_id(address)
+        module = self._dcmi.die_id(Address(address.card, 0)) if chip.paired else None
+        self._attached[uuid] = _Attached(
+            address,
+            chip,
+            self._dcmi.pci(address),
+            self._dcmi.physical_id(address),
+            pair=module and f"pair-{uuid5(NAMESPACE_OID, module)}",
+        )
+        return uuid
+
+    def poll(self, uuid: str) -> PolledGpu:
+        address, chip, pci, _, pair = self._attached[uuid]
+        level = self._dcmi.health(address)
+        if level == _NOT_FOUND:
+            raise CardLostError("the driver cannot find it")
+        alarm = self._alarm(address, level) if level else None
+        if not alarm and self._dcmi.die_id(address) != uuid:
+            raise CardLostError("another chip answers in its place")
+        with contextlib.suppress(BackendError):  # Not every chip or driver mode has vNPUs.
+            self.destroy_unused_vnpus(uuid, time.monotonic())
+        gpu = Gpu(
+            uuid=uuid,
+            vendor="ascend",
+            model=chip.model,
+            memory_mib=chip.memory_mib,
+            pci=pci,
+            peers=self._peers(uuid),
+            pair=pair,
+            devices=card_replicas(uuid, chip.slots),
+        )
+        node = f"/dev/davinci{self._dcmi.physical_id(address)}"
+        return PolledGpu(gpu=gpu, reading=Reading(alarm=alarm), device_nodes={uuid: (node,)})
+
+    def wait(self, timeout_seconds: float) -> None:
+        time.sleep(timeout_seconds)
+
+    def destroy_unused_vnpus(self, uuid: str, now: float) -> None:
+        address, before = self._attached[uuid].address, self._unused_since.pop(uuid, {})
+        unused = {vnpu: before.get(vnpu, now) for vnpu in self._dcmi.unused_vnpus(address)}
+        self._unused_since[uuid] = unused
+        for vnpu, since in list(unused.items()):
+            if now - since >= UNUSED_VNPU_SECONDS:
+                del unused[vnpu]  # The next vNPU may get the same id.
+                self._dcmi.destroy_vnpu(address, vnpu)
+
+    def _alarm(self, address: Address, level: int) -> Alarm:
+        codes: list[int] = []
+        with contextlib.suppress(BackendError):  # The level alone is a fault.
+            codes = self._dcmi.error_codes(address)
+        listed = ", ".join(f"0x{code:08X}" for code in codes[:8])
+        return Alarm(
+            code=f"0x{codes[0]:08X}" if codes else f"level-{level}",
+            action="support" if level == 1 else "reset_gpu",
+            text=f"The chip reports a {_LEVELS.get(level, 'severe')} alarm ({listed or 'no code'})",
+        )
+
+    def _peers(self, uuid: str) -> tuple[str, ...]:
+        own = self._attached[uuid]
+        if "910" not in own.chip.model or own.chip.paired:
+            return ()
+        ring = own.physical_id // _CHIPS_PER_HCCS_RING
+        return tuple(
+            other
+            for other, attached in sorted(self._attached.items())
+            if other != uuid and attached.physical_id // _CHIPS_PER_HCCS_RING == ring
+        )

@@ -1,0 +1,263 @@
+"""NVIDIA GPUs, through pynvml."""
+
+import ctypes
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import pynvml
+
+from gpubus.model.devices import Gpu, MigInstance
+from gpubus.protocol.agent import Reading
+from gpubus_node_agent.driver.base import (
+    BackendError,
+    CardLostError,
+    DriverUnavailableError,
+    PolledGpu,
+    Xid,
+)
+
+LIBRARY = "libnvidia-ml.so.1"
+_LIBRARY_FOLDERS = ("usr/lib64", "usr/lib/*-linux-gnu", "usr/lib", "lib64", "lib/*-linux-gnu")
+_NOT_GIVEN = 0xFFFFFFFF
+_RECOVERY_ACTION_FIELD = 230
+_XID_EVENT = 0x8
+# These carry no data, and only prompt a poll: double-bit ECC error, MIG change, row remap and its
+# failure, GPU unavailable, recovery action.
+_POLL_EVENTS = 0x2 | 0x100 | 0x400 | 0x800 | 0x4000 | 0x8000
+_ARCHITECTURES = {
+    value: name.removeprefix("NVML_DEVICE_ARCH_").title()
+    for name, value in vars(pynvml).items()
+    if name.startswith("NVML_DEVICE_ARCH_") and name != "NVML_DEVICE_ARCH_UNKNOWN"
+}
+_NOT_AVAILABLE = (pynvml.NVML_ERROR_NOT_SUPPORTED, pynvml.NVML_ERROR_FUNCTION_NOT_FOUND)
+_NO_MIG_RIGHTS = (
+    "the agent lacks the rights to see MIG events; run it privileged, "
+    "or with NVIDIA_MIG_MONITOR_DEVICES=all"
+)
+
+
+def find_library(driver_root: Path) -> Path | None:
+    found = (path for f in _LIBRARY_FOLDERS for path in driver_root.glob(f"{f}/{LIBRARY}"))
+    return next(found, None)
+
+
+class NvmlBackend:
+    """The `Backend` for NVIDIA GPUs."""
+
+    def __init__(self, driver_root: Path, capabilities: Path) -> None:
+        """`capabilities` is /proc/driver/nvidia/capabilities."""
+        self._driver_root = driver_root
+        self._capabilities = capabilities
+        self._handles: dict[str, Any] = {}
+        self._uuids: dict[int | None, str] = {}  # by address: handles never compare equal
+        self._deaf: dict[str, str] = {}
+        self._linked: dict[tuple[str, str], bool] = {}
+
+    def open(self) -> str:
+        if self._driver_root != Path("/") and (library := find_library(self._driver_root)):
+            # pynvml asks for the bare name, which the loader then finds already loaded.
+            with suppress(OSError):
+                ctypes.CDLL(str(library))
+        try:
+            pynvml.nvmlInit()
+            self._events = pynvml.nvmlEventSetCreate()
+            return str(pynvml.nvmlSystemGetDriverVersion())
+        except pynvml.NVMLError as error:
+            missing = error.value == pynvml.NVML_ERROR_LIBRARY_NOT_FOUND
+            why = f"{LIBRARY} was not found" if missing else f"NVML does not start: {error}"
+            raise DriverUnavailableError(why) from error
+
+    def count(self) -> int:
+        with _translated("counting GPUs"):
+            return int(pynvml.nvmlDeviceGetCount())
+
+    def attach(self, index: int) -> str:
+        with _translated("opening a GPU"):
+            handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+            uuid = str(pynvml.nvmlDeviceGetUUID(handle))
+        if self._uuids.get(_address(handle)) != uuid:
+            self._uuids[_address(handle)], self._handles[uuid] = uuid, handle
+            self._register(uuid)
+        return uuid
+
+    def _register(self, uuid: str) -> None:
+        handle = self._handles[uuid]
+        try:
+            # One unsupported bit would register nothing.
+            supported = pynvml.nvmlDeviceGetSupportedEventTypes(handle)
+            wanted = _XID_EVENT | supported & _POLL_EVENTS
+            pynvml.nvmlDeviceRegisterEvents(handle, wanted, self._events)
+            self._deaf.pop(uuid, None)
+        except pynvml.NVMLError as error:
+            self._deaf[uuid] = f"NVML sends no Xid events for this GPU ({error})"
+
+    def poll(self, uuid: str) -> PolledGpu:
+        if uuid in self._deaf:
+            self._register(uuid)
+        try:
+            with _translated("reading the GPU"):
+                return self._poll(uuid, self._handles[uuid])
+        except CardLostError:
+            # Should it return, it must be registered again.
+            self._uuids.pop(_address(self._handles[uuid]), None)
+            raise
+
+    def _poll(self, uuid: str, handle: Any) -> PolledGpu:
+        pci = pynvml.nvmlDeviceGetPciInfo(handle)
+        on_mig = (_optional(pynvml.nvmlDeviceGetMigMode, handle) or [0])[0]
+        blind = memory = None
+        try:
+            memory = _optional(pynvml.nvmlDeviceGetMemoryInfo, handle)
+        except pynvml.NVMLError_NoPermission:
+            # NVML gives no other sign: it just withholds the instances' events.
+            blind = _NO_MIG_RIGHTS if on_mig else None
+        numa = _optional(pynvml.nvmlDeviceGetNumaNodeId, handle)
+        gpu = Gpu(
+            uuid=uuid,
+            model=pynvml.nvmlDeviceGetName(handle),
+            memory_mib=memory.total >> 20 if memory else None,
+            pci=(address := f"{pci.domain:04x}:{pci.bus:02x}:{pci.device:02x}"),
+            numa=_numa_of_slot(address) if numa is None else numa,
+            architecture=_ARCHITECTURES.get(_optional(pynvml.nvmlDeviceGetArchitecture, handle)),
+            peers=tuple(peer for peer in sorted(self._handles) if self._is_linked(uuid, peer)),
+            mig=tuple(_mig_instances(handle)) if on_mig else None,
+            devices=(),
+        )
+        reading = _reading(handle)
+        return PolledGpu(
+            gpu=gpu,
+            reading=reading,
+            device_nodes=self._device_nodes(
+                gpu, _optional(pynvml.nvmlDeviceGetMinorNumber, handle)
+            ),
+            since_reset=_since_reset(handle, reading),
+            blind=blind,
+            deaf=self._deaf.get(uuid),
+        )
+
+    def _is_linked(self, uuid: str, peer: str) -> bool:
+        """Directly or through NVSwitch. Asked once, so that a hung peer does not hang this card."""
+        if uuid != peer and (uuid, peer) not in self._linked:
+            pair = self._handles[uuid], self._handles[peer]
+            with suppress(pynvml.NVMLError):
+                status = pynvml.nvmlDeviceGetP2PStatus(*pair, pynvml.NVML_P2P_CAPS_INDEX_NVLINK)
+                self._linked[uuid, peer] = status == pynvml.NVML_P2P_STATUS_OK
+        return self._linked.setdefault((uuid, peer), False)
+
+    def _device_nodes(self, gpu: Gpu, minor: int | None) -> dict[str, tuple[str, ...]]:
+        if minor is None:
+            return {}
+        nodes: dict[str, tuple[str, ...]] = {gpu.uuid: (f"/dev/nvidia{minor}",)}
+        for part in gpu.mig or ():
+            gi = self._capabilities / f"gpu{minor}/mig/gi{part.gi}"
+            with suppress(OSError):
+                caps = map(_capability_node, (gi / "access", gi / f"ci{part.ci}/access"))
+                nodes[part.uuid] = (*nodes[gpu.uuid], *caps)
+        return nodes
+
+    def wait(self, timeout_seconds: float) -> Xid | str | None:
+        with _translated("waiting for events"):
+            try:
+                event = pynvml.nvmlEventSetWait_v2(self._events, int(timeout_seconds * 1000))
+            except pynvml.NVMLError_Timeout:
+                return None
+        uuid = self._uuids.get(_address(event.device))
+        if uuid is None or event.eventType != _XID_EVENT:
+            return uuid
+        ids = (event.gpuInstanceId, event.computeInstanceId)
+        gi, ci = (None if value == _NOT_GIVEN else value for value in ids)
+        return Xid(uuid, min(event.eventData, _NOT_GIVEN), gi, ci)
+
+
+@contextmanager
+def _translated(doing: str) -> Iterator[None]:
+    try:
+        yield
+    except (pynvml.NVMLError_GpuIsLost, pynvml.NVMLError_GpuNotFound) as error:
+        raise CardLostError(str(error)) from error
+    except (pynvml.NVMLError_DriverNotLoaded, pynvml.NVMLError_Uninitialized) as error:
+        raise DriverUnavailableError(f"NVML lost the driver: {error}") from error
+    except pynvml.NVMLError as error:
+        raise BackendError(f"NVML failed {doing}: {error}") from error
+
+
+def _optional(function: Callable[..., Any], *arguments: Any) -> Any:
+    try:
+        return function(*arguments)
+    except pynvml.NVMLError as error:
+        if error.value in _NOT_AVAILABLE:
+            return None
+        raise
+
+
+def _counter(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Some counters are privileged, and a card that awaits a reset refuses others."""
+    with suppress(pynvml.NVMLError_NoPermission, pynvml.NVMLError_ResetRequired):
+        return _optional(function, *arguments)
+    return None
+
+
+def _address(handle: Any) -> int | None:
+    return ctypes.cast(handle, ctypes.c_void_p).value
+
+
+def _mig_instances(parent: Any) -> Iterator[MigInstance]:
+    for index in range(pynvml.nvmlDeviceGetMaxMigDeviceCount(parent)):
+        try:
+            handle = pynvml.nvmlDeviceGetMigDeviceHandleByIndex(parent, index)
+        except pynvml.NVMLError_NotFound:
+            continue
+        yield MigInstance(
+            pynvml.nvmlDeviceGetUUID(handle),
+            pynvml.nvmlDeviceGetName(handle).rpartition(" MIG ")[2],
+            pynvml.nvmlDeviceGetGpuInstanceId(handle),
+            pynvml.nvmlDeviceGetComputeInstanceId(handle),
+            pynvml.nvmlDeviceGetMemoryInfo(handle).total >> 20,
+        )
+
+
+def _reading(handle: Any) -> Reading:
+    fields = _counter(pynvml.nvmlDeviceGetFieldValues, handle, [_RECOVERY_ACTION_FIELD])
+    has_action = fields is not None and fields[0].nvmlReturn == pynvml.NVML_SUCCESS
+    rows = _counter(pynvml.nvmlDeviceGetRemappedRows, handle)
+    return Reading(
+        recovery_action=fields[0].value.uiVal if has_action else None,
+        ecc_uncorrectable=_counter(
+            pynvml.nvmlDeviceGetTotalEccErrors,
+            handle,
+            pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED,
+            pynvml.NVML_VOLATILE_ECC,
+        ),
+        remap_pending=bool(rows[2]) if rows else None,
+        remap_failed=bool(rows[3]) if rows else None,
+    )
+
+
+def _since_reset(handle: Any, reading: Reading) -> dict[str, int]:
+    # Without persistence mode these also start again whenever the last client, which may be the
+    # agent, lets go of the card.
+    if not _counter(pynvml.nvmlDeviceGetPersistenceMode, handle):
+        return {}
+    counts = {
+        "energy": _counter(pynvml.nvmlDeviceGetTotalEnergyConsumption, handle),
+        "memory error": reading.ecc_uncorrectable,
+    }
+    return {name: count for name, count in counts.items() if count is not None}
+
+
+def _numa_of_slot(pci: str) -> int | None:
+    """NVML knows a NUMA node only where the GPU's memory is one."""
+    with suppress(OSError, ValueError):
+        node = int(Path(f"/sys/bus/pci/devices/{pci}.0/numa_node").read_text())
+        return node if node >= 0 else None
+    return None
+
+
+def _capability_node(access_file: Path) -> str:
+    match = re.search(r"^DeviceFileMinor: (\d+)", access_file.read_text(), re.MULTILINE)
+    if match is None:
+        raise OSError(f"{access_file} names no minor")
+    return f"/dev/nvidia-caps/nvidia-cap{match[1]}"

@@ -1,0 +1,232 @@
+"""The process that holds the driver's handles: `python -m gpubus_node_agent.driver.worker OPTIONS`.
+
+A driver call can hang for ever, open handles block a reset, and an upgraded driver needs its new
+library. Ending this process answers all three. It reads requests from standard input and writes
+reports to standard output, one JSON value a line, and ends when its input does.
+"""
+
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import NoReturn
+
+import msgspec
+from msgspec import Struct
+
+from gpubus.base.errors import UserError
+from gpubus_node_agent.driver.base import (
+    Backend,
+    BackendError,
+    CardLostError,
+    DriverUnavailableError,
+    PolledGpu,
+    Xid,
+)
+
+_WAIT_SECONDS = 1.0
+_RETRY_SECONDS = 1.0
+_POLL_GAP_SECONDS = 0.05
+# A counter can move before the Xid that explains it is heard.
+_COUNTER_SETTLE_SECONDS = 0.25
+_WAIT_ERRORS_TOLERATED = 2
+
+
+class Options(Struct, frozen=True, kw_only=True):
+    driver_root: str
+    capabilities: str
+    ascend_chips: str | None
+    poll_seconds: float
+    hang_seconds: float
+
+
+class PollNow(Struct, frozen=True):
+    gpu: str
+    request: int
+
+
+class Surveyed(Struct, frozen=True, tag=True):
+    """Sent once, before any `Polled`: the cards that answer."""
+
+    driver_version: str
+    gpus: tuple[str, ...]
+
+
+class Polled(Struct, frozen=True, tag=True):
+    gpu: str
+    request: int  # the last `PollNow` made before this poll began
+    card: PolledGpu | None = None
+    error: str | None = None
+    lost: bool = False
+
+
+class NoDriver(Struct, frozen=True, tag=True):
+    why: str
+
+
+class Unopened(Struct, frozen=True, tag=True):
+    why: str
+
+
+Report = Surveyed | Polled | Xid | NoDriver | Unopened
+
+
+class _Worker:
+    """Polls the cards and waits for Xids, and reports both to the agent."""
+
+    def __init__(self, options: Options) -> None:
+        self._options = options
+        self._output = os.fdopen(os.dup(1), "wb")
+        os.dup2(2, 1)  # Whatever a vendor's library prints stays out of the reports.
+        self._lock = threading.Lock()
+        self._wake: dict[str, threading.Event] = {}  # for each card that is being polled
+        self._requests: dict[str, int] = {}
+        self._attaching: dict[int, threading.Thread] = {}
+        self._complaints: dict[int, str] = {}
+        self._surveyed = threading.Event()
+        self._deaf: str | None = None
+        self._last_wait = time.monotonic()
+
+    def run(self) -> NoReturn:
+        self._start(self._survey)
+        for line in sys.stdin.buffer:
+            request = msgspec.json.decode(line, type=PollNow)
+            self._requests[request.gpu] = request.request
+            self._poll_soon(request.gpu)
+        os._exit(0)
+
+    def _send(self, report: Report) -> None:
+        with self._lock:
+            self._output.write(msgspec.json.encode(report) + b"\n")
+            self._output.flush()
+
+    def _start(self, job: Callable[..., None], *arguments: object) -> threading.Thread:
+        def guarded() -> None:
+            try:
+                job(*arguments)
+            except Exception as error:
+                expected = isinstance(error, BackendError | UserError)
+                with suppress(OSError):
+                    self._send(NoDriver(str(error) if expected else f"the probe failed: {error!r}"))
+                os._exit(1)
+
+        thread = threading.Thread(target=guarded, daemon=True)
+        thread.start()
+        return thread
+
+    def _poll_soon(self, *gpus: str) -> None:
+        for gpu in gpus:
+            if wake := self._wake.get(gpu):
+                wake.set()
+
+    def _survey(self) -> NoReturn:
+        self._backend, driver_version = _open_backend(self._options)
+        self._attach_all(self._backend.count())
+        self._send(Surveyed(driver_version, tuple(self._wake)))
+        self._surveyed.set()
+        self._start(self._wait)
+        while True:
+            time.sleep(self._options.poll_seconds)
+            if (count := self._backend.count()) > len(self._wake):
+                self._attach_all(count)
+
+    def _attach_all(self, count: int) -> None:
+        for index in range(count):
+            if index not in self._attaching or not self._attaching[index].is_alive():
+                self._attaching[index] = self._start(self._attach, index)
+        deadline = time.monotonic() + self._options.hang_seconds
+        for thread in self._attaching.values():
+            thread.join(max(0, deadline - time.monotonic()))
+
+    def _attach(self, index: int) -> None:
+        try:
+            gpu = self._backend.attach(index)
+        except DriverUnavailableError:
+            raise
+        except BackendError as error:
+            # It has no name, so it stays out of the inventory until it answers.
+            if self._complaints.get(index) != str(error):
+                self._complaints[index] = str(error)
+                self._send(Unopened(str(error)))
+            return
+        wake = threading.Event()
+        if self._wake.setdefault(gpu, wake) is wake:
+            self._start(self._poll, gpu, wake)
+
+    def _poll(self, gpu: str, wake: threading.Event) -> None:
+        self._surveyed.wait()
+        last: PolledGpu | None = None
+        while True:
+            wake.clear()
+            request = self._requests.get(gpu, 0)
+            pause = self._options.poll_seconds
+            try:
+                card = self._backend.poll(gpu)
+                if last and _counters(card) != _counters(last):
+                    time.sleep(_COUNTER_SETTLE_SECONDS)
+                last = card
+                self._send(Polled(gpu, request, self._with_deafness(card)))
+            except DriverUnavailableError:
+                raise
+            except CardLostError:
+                self._send(Polled(gpu, request, lost=True))
+                del self._wake[gpu]
+                return
+            except BackendError as error:
+                self._send(Polled(gpu, request, error=str(error)))
+                pause = min(pause, _RETRY_SECONDS)
+            time.sleep(_POLL_GAP_SECONDS)
+            wake.wait(pause)
+
+    def _with_deafness(self, card: PolledGpu) -> PolledGpu:
+        stuck = time.monotonic() - self._last_wait > self._options.hang_seconds + 2 * _WAIT_SECONDS
+        deaf = card.deaf or ("the wait for driver events hangs" if stuck else self._deaf)
+        return msgspec.structs.replace(card, deaf=deaf)
+
+    def _wait(self) -> NoReturn:
+        errors = 0
+        while True:
+            self._last_wait = time.monotonic()
+            try:
+                heard = self._backend.wait(_WAIT_SECONDS)
+            except DriverUnavailableError:
+                raise
+            except BackendError as error:
+                errors += 1
+                self._deaf = str(error) if errors > _WAIT_ERRORS_TOLERATED else None
+                self._poll_soon(*self._wake)  # "GPU is lost" does not say which.
+                time.sleep(min(_RETRY_SECONDS, 0.05 * 2 ** min(errors, 10)))
+                continue
+            errors, self._deaf = 0, None
+            if isinstance(heard, Xid):
+                self._send(heard)
+            elif heard:
+                self._poll_soon(heard)
+
+
+def _counters(card: PolledGpu) -> tuple[object, ...]:
+    return card.reading.ecc_uncorrectable, card.reading.remap_pending
+
+
+def _open_backend(options: Options) -> tuple[Backend, str]:
+    # Imported here, so that the agent's own process loads neither.
+    from gpubus_node_agent.driver.dcmi import DcmiBackend
+    from gpubus_node_agent.driver.nvml import NvmlBackend
+
+    root = Path(options.driver_root)
+    backend: Backend = NvmlBackend(root, Path(options.capabilities))
+    try:
+        return backend, backend.open()
+    except DriverUnavailableError as no_nvidia:
+        backend = DcmiBackend(root, Path(options.ascend_chips) if options.ascend_chips else None)
+        try:
+            return backend, backend.open()
+        except DriverUnavailableError as no_ascend:
+            raise DriverUnavailableError(f"{no_nvidia}; {no_ascend}") from None
+
+
+if __name__ == "__main__":
+    _Worker(msgspec.json.decode(sys.argv[1], type=Options)).run()

@@ -1,0 +1,1 @@
+"""Turns what the driver and the kernel log say into events and an inventory."""

@@ -1,0 +1,212 @@
+"""A node's real cards: keeps a probe running, and the kernel log read, unless paused."""
+
+import asyncio
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import NoReturn
+
+import structlog
+
+from gpubus.base.errors import UserError
+from gpubus.runtime.tasks import first_of, together
+from gpubus_node_agent.driver.base import DriverUnavailableError, Xid
+from gpubus_node_agent.driver.worker import Options, Polled, Surveyed
+from gpubus_node_agent.driver.worker_client import WorkerClient, start_worker
+from gpubus_node_agent.hardware.monitor import Monitor
+from gpubus_node_agent.kernel_log.parser import Entry
+from gpubus_node_agent.kernel_log.reader import LogReader
+from gpubus_node_agent.node import OPERATOR, Node, Signal
+from gpubus_node_agent.settings import AgentSettings, Sharing
+from gpubus_node_agent.store.journal import Journal
+
+log = structlog.get_logger()
+
+_GPU_OPERATOR_DRIVER_ROOT = Path("/run/nvidia/driver")
+_HOST_ROOT = Path("/host")  # In a pod, where the node's own root is mounted.
+_RELEASE_SECONDS = 8
+
+
+class RealHardware:
+    """Starts and restarts the worker process, and passes its reports to a `Monitor`."""
+
+    def __init__(
+        self, node: Node, journal: Journal, boot: str, sharing: Sharing, settings: AgentSettings
+    ) -> None:
+        self._node = node
+        self._settings = settings.hardware
+        self._ascend_chips = settings.ascend_chips
+        self._probe: WorkerClient | None = None  # once it has surveyed the cards
+        self._holds_driver = False
+        self._changed = Signal()
+        # At the start and in a pause the log waits, so that its lines are judged after whatever
+        # evidence of a reset the next survey finds.
+        self._log_live = False
+        self._missed: list[tuple[int, Entry]] = []
+        self._polled_at: dict[str, float] = {}
+        self._log: LogReader | None = None
+        try:
+            self._log = LogReader(settings.hardware.kernel_log)
+        except OSError as error:
+            log.warning("faults during the agent's downtime will be missed", cause=str(error))
+        self._monitor = Monitor(node, journal, boot, sharing, self._poll_now, bool(self._log))
+        if self._log:
+            self._log.position = self._monitor.memory.log_position
+        self._paused_by = {OPERATOR} if self._monitor.memory.paused else set()
+
+    async def run(self) -> None:
+        await together(self._keep_probing(), self._follow_log())
+
+    async def _keep_probing(self) -> NoReturn:
+        failures = 0
+        while True:
+            if self._paused_by:
+                self._set_log_live(False)
+                self._monitor.end(
+                    f"the agent was paused by {' and '.join(sorted(self._paused_by))}"
+                )
+                await self._changed.until(lambda: not self._paused_by)
+            started = time.monotonic()
+            await first_of(self._watch(), self._changed.until(lambda: self._paused_by))
+            failures = failures + 1 if time.monotonic() - started < 60 else 0
+            if not self._paused_by:
+                await asyncio.sleep(min(2 ** min(failures, 10) / 4, self._settings.poll_seconds))
+
+    async def pause(self, by: str, paused: bool) -> None:
+        self._paused_by = self._paused_by | {by} if paused else self._paused_by - {by}
+        self._monitor.memory.paused = OPERATOR in self._paused_by
+        self._monitor.save()
+        self._changed.notify()
+        try:
+            async with asyncio.timeout(_RELEASE_SECONDS):
+                await self._changed.until(lambda: not (self._paused_by and self._holds_driver))
+        except TimeoutError:
+            raise UserError("the probe is stuck inside the driver; reboot the node") from None
+
+    def before_clear(self, gpu: str) -> None:
+        self._monitor.on_log(self._take_log())
+        self._monitor.before_clear(gpu)
+
+    def account_for(self, gpu: str) -> None:
+        self._monitor.account_for(gpu)
+
+    def device_nodes(self, uuid: str) -> list[str]:
+        for card in self._monitor.cards.values() if self._probe else ():
+            if uuid in card.device_nodes:
+                return list(card.device_nodes[uuid])
+        why = "the driver lists none" if self._probe else "the agent is paused or has no driver"
+        raise UserError(f"no device node for {uuid}: {why}")
+
+    def _poll_now(self, gpu: str) -> int:
+        return self._probe.poll_now(gpu) if self._probe and gpu in self._polled_at else 0
+
+    def _take_log(self) -> list[tuple[int, Entry]]:
+        entries, self._missed = self._missed, []
+        return [*entries, *self._log.entries()] if self._log else entries
+
+    def _set_log_live(self, live: bool) -> None:
+        self._log_live = live
+        if live:
+            self._monitor.on_log(self._take_log())
+        self._changed.notify()
+
+    async def _watch(self) -> None:
+        """Returns when a probe has failed and ended."""
+        settings = self._settings
+        self._missed = [] if self._log_live else self._take_log()
+        options = Options(
+            driver_root=str(settings.driver_root or find_driver_root()),
+            capabilities=str(settings.mig_capabilities),
+            ascend_chips=str(self._ascend_chips) if self._ascend_chips else None,
+            poll_seconds=settings.poll_seconds,
+            hang_seconds=settings.hang_seconds,
+        )
+        self._holds_driver = True
+        try:
+            async with start_worker(options) as probe:
+                try:
+                    await self._survey(probe)
+                    await together(self._follow_probe(probe), self._watchdog())
+                except DriverUnavailableError as error:
+                    # Inside the block, since a probe that is stuck in the kernel never ends.
+                    self._lose_driver(str(error))
+                finally:
+                    self._probe = None
+        finally:
+            self._holds_driver = False
+            self._changed.notify()
+
+    def _lose_driver(self, why: str) -> None:
+        if not self._node.surveyed.is_set() and not self._node.outbox.gpus:
+            raise UserError(
+                f"no GPU driver: {why}. Install the driver and give the agent access to it, "
+                "or simulate GPUs with --fleet FILE"
+            )
+        self._probe = None
+        self._monitor.end(why)
+        self._set_log_live(True)
+
+    async def _survey(self, probe: WorkerClient) -> None:
+        try:
+            async with asyncio.timeout(30 + 2 * self._settings.hang_seconds):
+                survey = await probe.receive()
+        except TimeoutError:
+            raise DriverUnavailableError("the driver hangs when it is opened") from None
+        assert isinstance(survey, Surveyed)
+        polls: dict[str, Polled] = {}
+        xids: list[Xid] = []
+        with suppress(TimeoutError):
+            async with asyncio.timeout(self._settings.hang_seconds):
+                while not polls.keys() >= set(survey.gpus):
+                    report = await probe.receive()
+                    if isinstance(report, Polled):
+                        polls[report.gpu] = report
+                    elif isinstance(report, Xid):
+                        xids.append(report)
+        polls = {gpu: _hung(gpu) for gpu in survey.gpus} | polls
+        missed, self._missed = self._missed, []
+        self._monitor.begin(survey.driver_version, list(polls.values()), missed)
+        self._polled_at = {gpu: time.monotonic() for gpu, poll in polls.items() if not poll.lost}
+        self._probe = probe
+        for xid in xids:
+            self._monitor.on_xid(xid)
+        self._set_log_live(True)
+
+    async def _follow_probe(self, probe: WorkerClient) -> NoReturn:
+        while True:
+            report = await probe.receive()
+            if isinstance(report, Xid):
+                self._monitor.on_xid(report)
+            elif isinstance(report, Polled):
+                self._polled_at[report.gpu] = time.monotonic()
+                if report.lost:
+                    del self._polled_at[report.gpu]
+                self._monitor.on_poll(report)
+
+    async def _follow_log(self) -> None:
+        while self._log:
+            await self._changed.until(lambda: self._log_live)
+            await self._log.readable()
+            if self._log_live:
+                self._monitor.on_log(self._log.entries())
+
+    async def _watchdog(self) -> NoReturn:
+        limit = self._settings.poll_seconds + self._settings.hang_seconds
+        while True:
+            await asyncio.sleep(limit / 4)
+            hung = [gpu for gpu, at in self._polled_at.items() if time.monotonic() - at > limit]
+            if hung and len(hung) == len(self._polled_at):
+                raise DriverUnavailableError("calls to the driver hang")
+            for gpu in hung:
+                self._monitor.on_poll(_hung(gpu))
+
+
+def _hung(gpu: str) -> Polled:
+    return Polled(gpu, 0, error="calls to the driver hang")
+
+
+def find_driver_root() -> Path:
+    # The GPU Operator mounts its driver container's root there; without one the folder is empty.
+    if (_GPU_OPERATOR_DRIVER_ROOT / "usr/bin/nvidia-smi").exists():
+        return _GPU_OPERATOR_DRIVER_ROOT
+    return _HOST_ROOT if _HOST_ROOT.is_dir() else Path("/")

@@ -1,0 +1,1 @@
+"""The driver's messages in the kernel log."""

@@ -1,0 +1,120 @@
+"""Reads the NVIDIA driver's records out of kernel log text. No I/O.
+
+Every pattern is anchored and looks at a bounded stretch of text, so time is linear in the input.
+"""
+
+import re
+from collections.abc import Iterator
+from typing import Literal
+
+from msgspec import Struct
+
+from gpubus.protocol.agent import MAX_TEXT_LENGTH
+from gpubus.xids import FELL_OFF_THE_BUS
+
+MAX_RECORD_LENGTH = 1024  # The kernel cuts its own records there.
+_MAX_PREFIX_LENGTH = 400
+_MAX_NAME_LENGTH = 100
+
+
+class Entry(Struct, frozen=True, gc=False):
+    """`fallen_off_bus` is an Xid 79 that was logged without its number. `uuid` has it as text."""
+
+    kind: Literal["xid", "fallen_off_bus", "sxid", "uuid", "driver_loaded"]
+    pci: str = ""
+    code: int = 0
+    gi: int | None = None
+    ci: int | None = None
+    pid: int | None = None
+    process: str | None = None
+    text: str = ""
+
+
+_PCI = r"([0-9a-fA-F]{4,8}:[0-9a-fA-F]{2}:[0-9a-fA-F]{2})(?:\.[0-7])?"
+_XID = re.compile(
+    rf"NVRM: Xid \((?:PCI:)?{_PCI}(?: GPU-I:(\d{{1,9}})(?: GPU-CI:(\d{{1,9}}))?)?\): (\d{{1,9}}),"
+    r"(?: pid=(?:(\d{1,10})|'<unknown>'),"
+    rf"(?: name=(.{{0,{_MAX_NAME_LENGTH}}}?),(?= |$))?)? ?(.*)",
+    re.ASCII | re.MULTILINE,
+)
+_FALLEN = re.compile(
+    rf"NVRM: GPU (?:at )?{_PCI}(?:: GPU)? has fallen off the bus"
+    rf"|NVRM: The NVIDIA GPU {_PCI}(?s:.){{0,200}}?installed in this system has"
+    r"(?s:.){0,200}?fallen off the bus"
+)
+_UUID = re.compile(rf"NVRM: GPU at (?:PCI:)?{_PCI}: (GPU-[\w-]{{1,90}})", re.ASCII)
+_SXID = re.compile(rf"nvidia-nvswitch\d+: SXid \(PCI:{_PCI}\): (\d{{1,9}}), (.*)", re.ASCII)
+_LOADED = "NVRM: loading NVIDIA UNIX"
+
+# A priority from 8 up has a facility other than the kernel's: a process wrote it.
+_KMSG = re.compile(r"(\d{1,9}),(\d{1,18}),\d+[^;]*;", re.ASCII)
+_STAMPS = r"(?:\[[^\[\]]*\] *)*"
+_KERNEL_PREFIX = re.compile(
+    r"[0-7],\d+,\d+[^;]*;"  # /dev/kmsg
+    rf"|(?:<[0-7]>|kern *:\w+ *: )?(?:\d{{4}}-\d\d-\d\dT[\d:,.+-]+ )?{_STAMPS}"  # dmesg
+    # journalctl and syslog: the first tag on the line, the word before ": ", is the kernel's.
+    rf"|(?:[^:;]|:(?! ))*?(?<![^ ])kernel: +{_STAMPS}"
+)
+_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
+_MARKER = re.compile("NVRM|nvidia-nvswitch")
+
+
+def parse_message(message: str) -> Entry | None:
+    """`message` starts where the kernel's own text does. Nothing later in it starts an entry."""
+    message = message[:MAX_RECORD_LENGTH]
+    if match := _XID.match(message):
+        pci, gi, ci, code, pid, name, text = match.groups()
+        return Entry(
+            "xid",
+            _address(pci),
+            int(code),
+            int(gi) if gi else None,
+            int(ci) if ci else None,
+            int(pid) if pid else None,
+            None if name == "<unknown>" else name,
+            text.rstrip()[:MAX_TEXT_LENGTH],
+        )
+    if match := _FALLEN.match(message):
+        pci = _address(match[1] or match[2])
+        return Entry("fallen_off_bus", pci, FELL_OFF_THE_BUS, text="GPU has fallen off the bus.")
+    if match := _UUID.match(message):
+        return Entry("uuid", _address(match[1]), text=match[2])
+    if match := _SXID.match(message):
+        return Entry("sxid", _address(match[1]), int(match[2]), text=match[3].rstrip())
+    return Entry("driver_loaded") if message.startswith(_LOADED) else None
+
+
+def parse_kmsg(record: str) -> tuple[int, Entry | None] | None:
+    """A record of /dev/kmsg: its sequence number and entry. None if it is in another format."""
+    header = _KMSG.match(record, 0, _MAX_PREFIX_LENGTH)
+    if header is None:
+        return None
+    return int(header[2]), parse_message(record[header.end() :]) if int(header[1]) < 8 else None
+
+
+def scan(text: str) -> Iterator[tuple[int, Entry]]:
+    """The entries of saved dmesg, journalctl or syslog output, each with its line's offset."""
+    position = name_ends = name_indent = 0
+    while marker := _MARKER.search(text, position):
+        start = marker.start()
+        line = max(text.rfind("\n", position, start) + 1, position)
+        position = text.find("\n", start) + 1 or len(text)
+        if start - line > _MAX_PREFIX_LENGTH:
+            continue
+        prefix, message = text[line:start], text[start : start + MAX_RECORD_LENGTH]
+        if "\x1b" in prefix:
+            prefix, message = _COLOUR.sub("", prefix), _COLOUR.sub("", message)
+        bare = prefix.lstrip()
+        indent = len(prefix) - len(bare)
+        # dmesg indents what follows a newline inside a record, as in a process's name.
+        if (line < name_ends and indent > name_indent) or not _KERNEL_PREFIX.fullmatch(bare):
+            continue
+        if (name := text.find(" name=", start, position)) >= 0:
+            name_ends, name_indent = name + len(" name=") + _MAX_NAME_LENGTH, indent
+        if entry := parse_message(message):
+            yield line, entry
+
+
+def _address(pci: str) -> str:
+    domain, _, rest = pci.lower().partition(":")
+    return f"{int(domain, 16):04x}:{rest}"
