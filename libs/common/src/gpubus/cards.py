@@ -25,6 +25,11 @@ class Card(Struct, frozen=True, kw_only=True, gc=False):
         """Whether its pods' limits are a matter of software."""
         return self.gpu.vendor == "nvidia" and self.mig is None
 
+    @property
+    def shareable_mib(self) -> int:
+        """What shares may add up to. A pod that is alone on the card may have all `memory_mib`."""
+        return self.memory_mib - self.gpu.reserved_mib * self.divisible
+
     def whole(self) -> AssignedDevice:
         memory_mib = self.mig.memory_mib if self.mig else self.gpu.memory_mib or 0
         return AssignedDevice(

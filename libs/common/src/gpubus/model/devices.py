@@ -29,6 +29,7 @@ class Gpu(Struct, frozen=True, kw_only=True, gc=False):
     vendor: Vendor = "nvidia"
     model: str
     memory_mib: int | None  # None where the driver cannot say, as with unified memory
+    reserved_mib: int = 0  # the part of `memory_mib` that the driver keeps for itself
     pci: str  # domain, bus and device: 0000:4e:00
     numa: int | None = None
     architecture: str | None = None
