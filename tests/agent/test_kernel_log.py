@@ -52,7 +52,7 @@ def xid(code, text, pci="0000:3b:00", **fields):
         ("NVRM: GPU at PCI:0000:3b:00: GPU-12ab-9", Entry("uuid", "0000:3b:00", text="GPU-12ab-9")),
         (
             "nvidia-nvswitch0: SXid (PCI:0000:c4:00.0): 12028, Non-fatal, Link 3 egress",
-            Entry("sxid", "0000:c4:00", 12028, text="Non-fatal, Link 3 egress"),
+            Entry("sxid", "0000:c4:00", 12028, text="Non-fatal, Link 3 egress", link=3),
         ),
         ("NVRM: loading NVIDIA UNIX Open Kernel Module for x86_64", Entry("driver_loaded")),
         ("NVRM: Xid (PCI:0000:3b:00): ", None),

@@ -108,7 +108,9 @@ def _explain(
         elif entry.kind == "driver_loaded":
             fallen.clear()
         elif entry.kind == "sxid":
-            switch_errors.append(SwitchError(line, pci, xid, text.startswith("Fatal"), text))
+            switch_errors.append(SwitchError(line, pci, xid, entry.fatal, text))
+        elif entry.kind not in ("xid", "fallen_off_bus"):
+            continue
         elif xid == FELL_OFF_THE_BUS and fallen.setdefault(pci, entry.kind) != entry.kind:
             continue  # The driver logs one such loss both with its number and without.
         else:

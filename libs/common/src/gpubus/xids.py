@@ -11,6 +11,8 @@ Action = Literal["ignore", "restart_app", "reset_gpu", "reboot_node", "support"]
 
 FELL_OFF_THE_BUS = 79
 RECOVERY_ACTION_CHANGED = 154
+# NVSwitch errors that stop the whole fabric, whichever port they name (Fabric Manager's guide).
+ALWAYS_FATAL_SXIDS = frozenset({12020, 22003, 22011, *range(23001, 23018)})
 
 
 class Meaning(NamedTuple):

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import structlog
 
+from gpubus_node_agent.kernel_log.assembler import ErrorAssembler
 from gpubus_node_agent.kernel_log.parser import Entry, parse_kmsg
 
 log = structlog.get_logger()
@@ -23,6 +24,7 @@ class LogReader:
         self.position = -1  # Records up to this sequence number are skipped.
         self._path = path
         self._file = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+        self._assembler = ErrorAssembler()
         self._partial = b""
         self._at_end = True
         self._warned = False
@@ -37,10 +39,14 @@ class LogReader:
                 parsed = parse_kmsg(line.decode(errors="replace"))
                 if parsed is None:
                     self._warn_once("kernel log is not in the format of /dev/kmsg")
-                elif parsed[0] > self.position:
-                    self.position, entry = parsed
+                    continue
+                position, entry = parsed
+                # Skipped records are assembled too: an error may have begun in one of them.
+                entry = entry and self._assembler.add(entry)
+                if position > self.position:
+                    self.position = position
                     if entry:
-                        yield self.position, entry
+                        yield position, entry
 
     def _warn_once(self, problem: str, **details: str) -> None:
         if not self._warned:
