@@ -6,6 +6,7 @@ from pathlib import Path
 from gpubus.protocol.health import DeviceGroup, NodeHealth
 from gpubus.protocol.inventory import Inventory
 from gpubus_node_agent.hardware import supervisor
+from gpubus_node_agent.hardware.simulation import Simulation
 from gpubus_node_agent.node import Node
 from gpubus_node_agent.store.journal import Journal
 
@@ -17,8 +18,8 @@ async def test_unhealthy_devices_are_known_after_a_restart_without_the_bus():
 
     journal, inventory = Journal(None), Inventory(node="n", gpus=())
     summary = NodeHealth(node="n", groups=(group("a", "unhealthy"), group("b", "unknown")))
-    Node(inventory, journal, "boot", {}).receive_health(summary)
-    restarted = Node(inventory, journal, "boot", {})
+    Node(inventory, journal, "boot", {}, Simulation).receive_health(summary)
+    restarted = Node(inventory, journal, "boot", {}, Simulation)
     assert (restarted.unhealthy("a"), restarted.unhealthy("b")) == ("is unhealthy", None)
 
 

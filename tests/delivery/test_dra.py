@@ -172,7 +172,7 @@ def test_a_switch_of_mode_gives_no_card_two_bookkeepers(dra):
 
     dra.agent.kill()
     dra.start_agent(serving=False)
-    dra.agent.wait_for_output("pods that were served in DRA mode still hold cards")
+    dra.agent.wait_for_output("pods that were served in DRA mode still use cards")
     dra.agent.kill()
     dra.agent = in_dra_mode.start()  # Kubelet needs it to end the pod.
 

@@ -8,7 +8,7 @@ from gpubus.protocol.allocations import AssignedDevice
 from gpubus.protocol.inventory import Inventory
 from gpubus_node_agent.delivery.cdi import nvidia_spec
 from gpubus_node_agent.delivery.cdi.edits import NodeDevices, WithheldError, container_edits
-from gpubus_node_agent.delivery.foreign import held_devices
+from gpubus_node_agent.delivery.foreign import foreign_devices
 from gpubus_node_agent.delivery.kubelet.checkpoint import Entry, read_checkpoint
 from gpubus_node_agent.delivery.settings import DeliverySettings
 
@@ -27,7 +27,7 @@ containerEdits:
 """
 
 
-def hardware(enforcement="none", memory_scaling=1.0, **fields):
+def node_devices(enforcement="none", memory_scaling=1.0, **fields):
     gpus = (
         Gpu(
             uuid="A", model="L4", memory_mib=24000, pci="0000:9a:00", devices=card_replicas("A", 2)
@@ -69,24 +69,24 @@ def test_devices_are_listed_in_annotation_order_and_limits_in_pci_order():
         "CUDA_DEVICE_MEMORY_LIMIT_1=12000m",
         "CUDA_DEVICE_ORDER=PCI_BUS_ID",
         "CUDA_MPS_PINNED_DEVICE_MEM_LIMIT=0=8000M,1=12000M",
-    } <= set(edits(hardware("mps"), A=12000, B=8000).env)
+    } <= set(edits(node_devices("mps"), A=12000, B=8000).env)
 
 
 def test_hami_core_is_preloaded_only_where_it_has_work():
-    assert not edits(hardware("hami-core"), cores=100, A=24000).mounts
-    assert edits(hardware("hami-core"), cores=50, A=24000).mounts
-    assert "CUDA_OVERSUBSCRIBE=true" in edits(hardware("hami-core", 2), cores=100, A=48000).env
+    assert not edits(node_devices("hami-core"), cores=100, A=24000).mounts
+    assert edits(node_devices("hami-core"), cores=50, A=24000).mounts
+    assert "CUDA_OVERSUBSCRIBE=true" in edits(node_devices("hami-core", 2), cores=100, A=48000).env
 
 
 def test_part_of_a_card_is_withheld_where_nothing_enforces_it():
-    assert edits(hardware(None), cores=100, A=24000).env
+    assert edits(node_devices(None), cores=100, A=24000).env
     with pytest.raises(WithheldError, match="HAMi-core's library is not at /usr/local/vgpu"):
-        edits(hardware(None), A=1000)
+        edits(node_devices(None), A=1000)
 
 
 def test_a_containerised_driver_keeps_its_root_and_shares_no_card(tmp_path):
     (tmp_path / "nvidia.yaml").write_text(CONTAINERISED_DRIVER)
-    node = hardware(driver=nvidia_spec.read_spec(nvidia_spec.find_spec(tmp_path)))
+    node = node_devices(driver=nvidia_spec.read_spec(nvidia_spec.find_spec(tmp_path)))
 
     nodes = (node.shared_edits + edits(node, A=1000)).device_nodes
 
@@ -123,4 +123,6 @@ def test_a_checkpoint_of_another_shape_is_unreadable_not_empty(tmp_path, text):
 )
 def test_what_another_plugin_gave(tokens, env, expected):
     entry = Entry(pod_uid="p", container="c", resource="r", tokens=tokens, nonce=None, env=env)
-    assert [(one.device, one.memory_mib) for one in held_devices(entry, hardware())] == expected
+    assert [
+        (one.device, one.memory_mib) for one in foreign_devices(entry, node_devices())
+    ] == expected

@@ -48,13 +48,13 @@ def asking(uid, limits, *devices, **fields):
     return bound(uid, container("app", limits), app=devices, **fields)
 
 
-def refusals(*pods, tenants=None, foreign=(), gpus=GPUS, **scaling):
+def refusals(*pods, grants=None, foreign=(), gpus=GPUS, **scaling):
     cards = read_cards(Inventory(node="n", gpus=gpus, **scaling))
-    _, refused = review(pods, tenants or {}, foreign, cards, NAMES)
+    _, refused = review(pods, grants or {}, foreign, cards, NAMES)
     return {uid: str(error) for uid, error in refused.items()}
 
 
-def held(*entries):
+def given(*entries):
     return {"app": tuple(msgspec.convert(entry, AssignedDevice) for entry in entries)}
 
 
@@ -125,12 +125,12 @@ def test_the_later_pod_loses(limits, device, reason):
     assert reason in refused["later"]
 
 
-def test_a_known_tenant_and_then_a_running_pod_come_before_an_older_one():
+def test_a_pod_with_a_grant_and_then_a_running_pod_come_before_an_older_one():
     older = asking("older", gpu(), share("A::0", 24000, 100), created="1")
     running = asking("running", gpu(), share("A::1", 24000, 100), running=True)
     assert list(refusals(older, running)) == ["older"]
-    tenants = {"older": held(share("A::0", 24000, 100))}
-    assert list(refusals(older, running, tenants=tenants)) == ["running"]
+    grants = {"older": given(share("A::0", 24000, 100))}
+    assert list(refusals(older, running, grants=grants)) == ["running"]
 
 
 def test_init_containers_reuse_their_pods_room_and_sidecars_add_to_it():
@@ -145,15 +145,15 @@ def test_init_containers_reuse_their_pods_room_and_sidecars_add_to_it():
 
 
 def test_another_plugins_pod_comes_first():
-    foreign = [(asking("theirs", gpu(), created="3"), held(share("A", 24000, 100)))]
+    foreign = [(asking("theirs", gpu(), created="3"), given(share("A", 24000, 100)))]
     ours = asking("ours", gpu(1, 1), share("A::0", 1))
     assert "cannot be shared" in refusals(ours, foreign=foreign)["ours"]
 
 
-def test_a_tenant_moves_only_off_a_card_that_has_left_and_keeps_its_room_meanwhile():
-    tenants = {"p": held(share("A::0", 24000, 100))}
+def test_a_pod_moves_only_off_a_card_that_has_left_and_keeps_its_room_meanwhile():
+    grants = {"p": given(share("A::0", 24000, 100))}
     moved = asking("p", gpu(), share("B::0", 24000, 100))
     newcomer = asking("new", gpu(1, 1), share("A::1", 1))
 
-    assert list(refusals(moved, newcomer, tenants=tenants)) == ["new", "p"]
-    assert refusals(moved, tenants=tenants, gpus=GPUS[1:]) == {}
+    assert list(refusals(moved, newcomer, grants=grants)) == ["new", "p"]
+    assert refusals(moved, grants=grants, gpus=GPUS[1:]) == {}

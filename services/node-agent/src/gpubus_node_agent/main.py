@@ -109,9 +109,13 @@ def _real_node(name: str, settings: AgentSettings, journal: Journal) -> Node:
         core_scaling=sharing.core_scaling,
         delivery=initial_delivery(settings.delivering, False),
     )
-    node = Node(inventory, journal, boot, load_chips(settings.ascend_chips))
-    node.hardware = RealHardware(node, journal, boot, sharing, settings)
-    return node
+    return Node(
+        inventory,
+        journal,
+        boot,
+        load_chips(settings.ascend_chips),
+        lambda node: RealHardware(node, journal, boot, sharing, settings),
+    )
 
 
 def _simulated_nodes(settings: AgentSettings, journal: Journal) -> list[Node]:
@@ -131,7 +135,4 @@ def _simulated_nodes(settings: AgentSettings, journal: Journal) -> list[Node]:
         chosen = [replace(chosen[0], delivery=delivery)]
     elif settings.delivering.delivery in ("device-plugin", "dra"):
         raise UserError("a kubelet is one node; name it with --node")
-    nodes = [Node(each, journal, simulation.BOOT, chips) for each in chosen]
-    for node in nodes:
-        node.hardware = simulation.Simulation(node)
-    return nodes
+    return [Node(each, journal, simulation.BOOT, chips, simulation.Simulation) for each in chosen]

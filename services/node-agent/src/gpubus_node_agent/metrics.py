@@ -35,7 +35,7 @@ class AgentMetrics(Collector):
         ]
         now = time.time()
         for node in self._nodes:
-            count, since = node.outbox.waiting()
+            count, since = node.events.waiting()
             gpus.add_metric([node.name], len(node.inventory.gpus))
             serving.add_metric([node.name], node.inventory.delivery.serving)
             unjudged.add_metric([node.name], count)

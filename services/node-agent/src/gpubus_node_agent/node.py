@@ -1,6 +1,7 @@
 """One node, real or simulated: its inventory, its events and the commands that it takes."""
 
 import asyncio
+from collections import Counter
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any, Protocol
@@ -59,14 +60,19 @@ class Signal:
 class Node:
     """What the agent knows of one node, whichever hardware is behind it."""
 
-    hardware: Hardware
-
     def __init__(
-        self, inventory: Inventory, journal: Journal, boot: str, chips: Mapping[str, Chip]
+        self,
+        inventory: Inventory,
+        journal: Journal,
+        boot: str,
+        chips: Mapping[str, Chip],
+        make_hardware: Callable[["Node"], Hardware],
     ) -> None:
         self.name = inventory.node
         self.inventory = inventory
-        self.outbox = EventQueue(self.name, journal, boot)
+        self.events = EventQueue(self.name, journal, boot)
+        self.outbox = self.events
+        self.delayed_xids: Counter[str] = Counter()  # by GPU: seen, but not yet recorded
         self.chips = chips
         self.surveyed = asyncio.Event()  # The first inventory and start-up checks are recorded.
         self.knows_health = asyncio.Event()  # Only a node that serves a kubelet follows it.
@@ -79,9 +85,10 @@ class Node:
         self._unhealthy = msgspec.json.decode(remembered, type=dict[str, str])
         self._inventory_callbacks: list[Callable[[], None]] = []
         self._health_callbacks: list[Callable[[], None]] = []
+        self.hardware = make_hardware(self)
 
     def record(self, gpu: str, kind: EventKind, source: Source = "driver", **fields: Any) -> Event:
-        event = self.outbox.add(gpu, kind, source, **fields)
+        event = self.events.add(gpu, kind, source, **fields)
         self.on_event(self)
         return event
 
@@ -102,10 +109,10 @@ class Node:
         return self._published == self.inventory
 
     def receive(self, receipt: Receipt) -> None:
-        if receipt.journal == self.outbox.id:
-            known = self.outbox.gpus
+        if receipt.journal == self.events.id:
+            known = self.events.gpus
             for progress in receipt.gpus:
-                self.outbox.acknowledge(progress)
+                self.events.acknowledge(progress)
                 if progress.gpu not in known:
                     self.hardware.account_for(progress.gpu)
             self._progressed.notify()
@@ -124,14 +131,14 @@ class Node:
         event = self._record_command(command)
         with suppress(TimeoutError):
             async with asyncio.timeout(JUDGEMENT_WAIT_SECONDS):
-                await self._progressed.until(lambda: self.outbox.is_judged(event))
-        return Outcome(event_id=event.id, judged=self.outbox.is_judged(event))
+                await self._progressed.until(lambda: self.events.is_judged(event))
+        return Outcome(event_id=event.id, judged=self.events.is_judged(event))
 
     def _record_command(self, command: Command) -> Event:
         gpu = command.gpu
-        if gpu not in self.outbox.gpus:
+        if gpu not in self.events.gpus:
             raise UserError(self._no_such_gpu(gpu))
-        if self.outbox.is_overfull(gpu):
+        if self.events.is_overfull(gpu):
             raise UserError(f"too many events of {gpu} are waiting; is `gpubus health` running?")
         if command.kind == "clear":
             self.hardware.before_clear(gpu)

@@ -39,7 +39,7 @@ _RUNTIME_LAG_SECONDS = 0.1
 class Mode(ABC):
     """Follows the node's pods, cards and kubelet's files, and keeps the CDI spec true to them."""
 
-    hardware: NodeDevices
+    devices: NodeDevices
 
     def __init__(self, settings: DeliverySettings, host: Host, kube: Kube) -> None:
         self.settings = settings
@@ -67,7 +67,7 @@ class Mode(ABC):
 
     @abstractmethod
     def review(self) -> None:
-        """Writes the spec from the pods, the checkpoint and the hardware."""
+        """Writes the spec from the pods, the checkpoint and the devices."""
 
     @abstractmethod
     def report(self) -> Delivery:
@@ -106,7 +106,7 @@ class Mode(ABC):
         """Why no container can be served."""
         if not self.pod_watch.synced.is_set():
             return "the agent has not read the node's pods from the API server yet"
-        return self.runtime_problem or self.write_problem or self.hardware.problem
+        return self.runtime_problem or self.write_problem or self.devices.problem
 
     async def check_runtime(self) -> None:
         problem = await cdi_problem(self.settings.runtime_socket)
@@ -116,12 +116,12 @@ class Mode(ABC):
 
     async def refresh(self) -> None:
         async with self._refreshing:
-            self.hardware = await self._read_hardware()
+            self.devices = await self._read_devices()
             found = self._checkpoint.read(self.settings.plugin_dir / checkpoint.FILE_NAME)
             self.checkpoint_problem = found if isinstance(found, str) else None
             if not isinstance(found, str):
                 self.entries = [e for e in found if counts_cards(e.resource, self.names)]
-            inputs = self.hardware, found
+            inputs = self.devices, found
             if self.pod_watch.synced.is_set() and (
                 inputs != self._reviewed or not self.spec.intact
             ):
@@ -143,14 +143,14 @@ class Mode(ABC):
 
     def _review(self, inputs: object) -> None:
         try:
-            if self.hardware.enforcement == "hami-core" and not self.hardware.simulated:
+            if self.devices.enforcement == "hami-core" and not self.devices.simulated:
                 limits.prepare_hami_core(self.settings)
             self.review()
             self._reviewed, self.write_problem = inputs, None
         except OSError as error:
             self._reviewed, self.write_problem = None, f"the CDI spec cannot be written: {error}"
 
-    async def _read_hardware(self) -> NodeDevices:
+    async def _read_devices(self) -> NodeDevices:
         inventory = self.host.inventory
         cards, nodes, unusable = read_cards(inventory), {}, {}
         for uuid, card in cards.items():

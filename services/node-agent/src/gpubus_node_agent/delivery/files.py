@@ -7,6 +7,8 @@ from typing import Generic, TypeVar
 import msgspec
 import structlog
 
+from gpubus.base.errors import UserError
+
 log = structlog.get_logger()
 
 T = TypeVar("T")
@@ -46,8 +48,11 @@ class Parsed(Generic[T]):
         return self._last[1]
 
 
-class _Stored(msgspec.Struct, Generic[T]):
+class _Versioned(msgspec.Struct):
     version: int
+
+
+class _Stored(_Versioned, Generic[T]):
     by_uid: dict[str, T]
 
 
@@ -58,11 +63,14 @@ class StateFile(Generic[T]):
         self._path = path
         self.by_uid: dict[str, T] = {}
         try:
-            stored = msgspec.json.decode(path.read_bytes(), type=_Stored[kind])  # type: ignore[valid-type]
-            self.by_uid = stored.by_uid
+            data = path.read_bytes()
+            # Ignoring it would forget which cards running containers have.
+            if (version := msgspec.json.decode(data, type=_Versioned).version) > FORMAT_VERSION:
+                raise UserError(f"{path} has format {version}; this gpubus reads {FORMAT_VERSION}")
+            self.by_uid = msgspec.json.decode(data, type=_Stored[kind]).by_uid  # type: ignore[valid-type]
         except FileNotFoundError:
             pass
-        except (OSError, msgspec.DecodeError) as error:
+        except (OSError, UnicodeDecodeError, msgspec.DecodeError) as error:
             log.warning("file ignored", path=str(path), cause=str(error))
 
     def save(self, by_uid: dict[str, T]) -> None:

@@ -15,17 +15,17 @@ def counts_cards(resource: str, names: ResourceNames) -> bool:
     return resource in _NVIDIA_RESOURCES or names.is_ours(resource)
 
 
-def held_devices(entry: Entry, hardware: NodeDevices) -> tuple[AssignedDevice, ...]:
+def foreign_devices(entry: Entry, node: NodeDevices) -> tuple[AssignedDevice, ...]:
     """Empty if the entry does not tell, or its cards have left the node."""
-    cards = hardware.cards
+    cards = node.cards
     # NVIDIA's ids name the card or its replica. HAMi ignores its ids, and only its variables tell.
     if all(owner_uuid(token) in cards for token in entry.tokens):
-        return tuple(_by_id(token, hardware) for token in sorted(entry.tokens))
+        return tuple(_by_id(token, node) for token in sorted(entry.tokens))
     if physical_ids := entry.env.get("ASCEND_VISIBLE_DEVICES"):
         chips = (card for card in cards.values() if card.gpu.vendor == "ascend")
-        held = (c for c in chips if hardware.ascend_id(c.uuid) in physical_ids.split(","))
+        given = (c for c in chips if node.ascend_id(c.uuid) in physical_ids.split(","))
         template = entry.env.get("ASCEND_VNPU_SPECS")
-        return tuple(_unsized(chip.whole()) if template else chip.whole() for chip in held)
+        return tuple(_unsized(chip.whole()) if template else chip.whole() for chip in given)
     visible = entry.env.get("NVIDIA_VISIBLE_DEVICES", "").split(",")
     return tuple(
         _with_hami_limits(cards[uuid].whole(), position, entry.env)
@@ -34,13 +34,13 @@ def held_devices(entry: Entry, hardware: NodeDevices) -> tuple[AssignedDevice, .
     )
 
 
-def _by_id(token: str, hardware: NodeDevices) -> AssignedDevice:
-    whole = hardware.cards[owner_uuid(token)].whole()
+def _by_id(token: str, node: NodeDevices) -> AssignedDevice:
+    whole = node.cards[owner_uuid(token)].whole()
     return whole if token == whole.device else _unsized(replace(whole, device=token))
 
 
 def _unsized(device: AssignedDevice) -> AssignedDevice:
-    """A tenant that shares the card and promises no size. Memory 0 would mean all of it."""
+    """A container that shares the card and promises no size. Memory 0 would mean all of it."""
     return replace(device, memory_mib=1, cores=0)
 
 

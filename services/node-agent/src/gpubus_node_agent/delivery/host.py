@@ -25,7 +25,7 @@ class Host(Protocol):
         """Health's message, if the device was last published as unhealthy."""
 
     async def set_delivery(self, delivery: Delivery) -> None:
-        """Returns once an inventory that holds it has been published."""
+        """Returns once an inventory that includes it has been published."""
 
     async def device_nodes(self, gpu: Gpu, device: LogicalDevice) -> Sequence[str]:
         """The device's own /dev paths as they are now. Raises `UserError` if it cannot say."""

@@ -52,6 +52,10 @@ class DeliverySettings(Settings, frozen=True, kw_only=True):
         return self.cdi_dir.absolute() / "gpubus"
 
     @property
+    def vnpu_dir(self) -> Path:
+        return self.work_dir / "vnpus"
+
+    @property
     def mode(self) -> Literal["none", "device-plugin", "dra"]:
         if self.delivery != "auto":
             return self.delivery

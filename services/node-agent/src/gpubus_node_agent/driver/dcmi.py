@@ -31,7 +31,9 @@ class _Attached(NamedTuple):
 class DcmiBackend:
     """The `Backend` for Ascend chips."""
 
-    def __init__(self, driver_root: Path, ascend_chips: Path | None) -> None:
+    def __init__(
+        self, driver_root: Path, ascend_chips: Path | None, vnpu_dir: Path | None = None
+    ) -> None:
         self._driver_root = driver_root
         self._chips = {chip.chip_name: chip for chip in load_chips(ascend_chips).values()}
         self._addresses: list[Address] = []

@@ -46,40 +46,40 @@ class NodeDevices(Struct, frozen=True, kw_only=True):
 
 
 def container_edits(
-    devices: Sequence[AssignedDevice], hardware: NodeDevices, settings: DeliverySettings
+    devices: Sequence[AssignedDevice], node: NodeDevices, settings: DeliverySettings
 ) -> Edits:
     """Raises `WithheldError`."""
-    if hardware.problem:
-        raise WithheldError(hardware.problem)
-    shares = [(_usable_card(device, hardware), device) for device in devices]
+    if node.problem:
+        raise WithheldError(node.problem)
+    given = [(_usable_card(device, node), device) for device in devices]
     edits = variables(GPUBUS_DEVICES=",".join(one.device for one in devices), **NO_FURTHER_CARDS)
-    if chips := [share for share in shares if share[0].gpu.vendor == "ascend"]:
-        edits += _ascend_edits(chips, hardware)
-    if hardware.driver:
-        for card, _ in shares:
-            edits += nvidia_spec.card_edits(hardware.driver, card.uuid, hardware.nodes[card.uuid])
-    if divisible := [share for share in shares if share[0].divisible]:
+    if chips := [pair for pair in given if pair[0].gpu.vendor == "ascend"]:
+        edits += _ascend_edits(chips, node)
+    if node.driver:
+        for card, _ in given:
+            edits += nvidia_spec.card_edits(node.driver, card.uuid, node.nodes[card.uuid])
+    if divisible := [pair for pair in given if pair[0].divisible]:
         edits += limits.limit_variables(divisible)
-        if not hardware.simulated:
-            if not hardware.enforcement and any(card.is_part(one) for card, one in divisible):
+        if not node.simulated:
+            if not node.enforcement and any(card.is_part(one) for card, one in divisible):
                 raise WithheldError(limits.why_unenforced(settings))
-            edits += limits.enforcing_edits(divisible, hardware.enforcement, settings)
+            edits += limits.enforcing_edits(divisible, node.enforcement, settings)
     return edits
 
 
-def _usable_card(device: AssignedDevice, hardware: NodeDevices) -> Card:
+def _usable_card(device: AssignedDevice, node: NodeDevices) -> Card:
     uuid = owner_uuid(device.device)
-    if uuid not in hardware.cards:
+    if uuid not in node.cards:
         raise WithheldError(f"{uuid} is no longer on this node")
-    if uuid in hardware.unusable:
-        raise WithheldError(hardware.unusable[uuid])
-    return hardware.cards[uuid]
+    if uuid in node.unusable:
+        raise WithheldError(node.unusable[uuid])
+    return node.cards[uuid]
 
 
-def _ascend_edits(chips: Sequence[limits.CardDevice], hardware: NodeDevices) -> Edits:
+def _ascend_edits(chips: Sequence[limits.CardDevice], node: NodeDevices) -> Edits:
     """Huawei's runtime reads the variables, makes the vNPU and adds the driver's files."""
-    edits = variables(ASCEND_VISIBLE_DEVICES=",".join(hardware.ascend_id(c.uuid) for c, _ in chips))
+    edits = variables(ASCEND_VISIBLE_DEVICES=",".join(node.ascend_id(c.uuid) for c, _ in chips))
     if template := chips[0][1].template:
         return edits + variables(ASCEND_VNPU_SPECS=template)
-    paths = (path for chip, _ in chips for path in hardware.nodes[chip.uuid])
+    paths = (path for chip, _ in chips for path in node.nodes[chip.uuid])
     return edits + Edits(device_nodes=tuple(DeviceNode(path=path) for path in paths))

@@ -1,4 +1,4 @@
-"""What holds a container to its part of a card: HAMi-core or MPS."""
+"""What keeps a container to its part of a card: HAMi-core or MPS."""
 
 from collections.abc import Sequence
 
@@ -34,7 +34,7 @@ def why_unenforced(settings: DeliverySettings) -> str:
         if settings.enforcement == "mps"
         else f"HAMi-core's library is not at {settings.hami_core_library}"
     )
-    return f"nothing would hold it to its part of the card: {missing}"
+    return f"nothing would keep it to its part of the card: {missing}"
 
 
 def prepare_hami_core(settings: DeliverySettings) -> None:
@@ -46,12 +46,12 @@ def prepare_hami_core(settings: DeliverySettings) -> None:
     lock.chmod(0o777)
 
 
-def limit_variables(shares: Sequence[CardDevice]) -> Edits:
+def limit_variables(given: Sequence[CardDevice]) -> Edits:
     """HAMi's variables. They are set whatever enforces them, so that programs can read them."""
-    memory = _memory_by_ordinal(shares)
+    memory = _memory_by_ordinal(given)
     edits = variables(
         **{f"CUDA_DEVICE_MEMORY_LIMIT_{n}": f"{mib}m" for n, mib in memory.items()},
-        CUDA_DEVICE_SM_LIMIT=shares[0][1].cores,
+        CUDA_DEVICE_SM_LIMIT=given[0][1].cores,
     )
     # By default CUDA numbers the fastest card first.
     differ = len(set(memory.values())) > 1
@@ -59,12 +59,12 @@ def limit_variables(shares: Sequence[CardDevice]) -> Edits:
 
 
 def enforcing_edits(
-    shares: Sequence[CardDevice], enforcement: Enforcement | None, settings: DeliverySettings
+    given: Sequence[CardDevice], enforcement: Enforcement | None, settings: DeliverySettings
 ) -> Edits:
     if enforcement == "mps":
-        return _mps(shares, settings)
-    oversubscribed = any((card.memory_mib or 0) > (card.gpu.memory_mib or 0) for card, _ in shares)
-    limited = oversubscribed or any(card.is_part(device) for card, device in shares)
+        return _mps(given, settings)
+    oversubscribed = any((card.memory_mib or 0) > (card.gpu.memory_mib or 0) for card, _ in given)
+    limited = oversubscribed or any(card.is_part(device) for card, device in given)
     return (
         _hami_core(oversubscribed, settings) if enforcement == "hami-core" and limited else Edits()
     )
@@ -84,7 +84,7 @@ def _hami_core(oversubscribed: bool, settings: DeliverySettings) -> Edits:
     )
 
 
-def _mps(shares: Sequence[CardDevice], settings: DeliverySettings) -> Edits:
+def _mps(given: Sequence[CardDevice], settings: DeliverySettings) -> Edits:
     """Also for a whole card: in exclusive mode, only the daemon can open it."""
     mounts = (
         _bind(settings.mps_pipe_dir.absolute(), _MPS_PIPES, _WRITABLE),
@@ -92,15 +92,15 @@ def _mps(shares: Sequence[CardDevice], settings: DeliverySettings) -> Edits:
     )
     edits = Edits(mounts=mounts) + variables(
         CUDA_MPS_PIPE_DIRECTORY=_MPS_PIPES,
-        CUDA_MPS_ACTIVE_THREAD_PERCENTAGE=shares[0][1].cores or ALL_CORES,
+        CUDA_MPS_ACTIVE_THREAD_PERCENTAGE=given[0][1].cores or ALL_CORES,
     )
-    memory = ",".join(f"{n}={mib}M" for n, mib in _memory_by_ordinal(shares).items() if mib)
+    memory = ",".join(f"{n}={mib}M" for n, mib in _memory_by_ordinal(given).items() if mib)
     return edits + variables(CUDA_MPS_PINNED_DEVICE_MEM_LIMIT=memory) if memory else edits
 
 
-def _memory_by_ordinal(shares: Sequence[CardDevice]) -> dict[int, int]:
+def _memory_by_ordinal(given: Sequence[CardDevice]) -> dict[int, int]:
     """A container numbers its cards by PCI address, whatever order they were assigned in."""
-    ordered = sorted(shares, key=lambda share: share[0].gpu.pci)
+    ordered = sorted(given, key=lambda pair: pair[0].gpu.pci)
     return {ordinal: device.memory_mib for ordinal, (_, device) in enumerate(ordered)}
 
 

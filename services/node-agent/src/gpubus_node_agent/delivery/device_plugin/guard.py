@@ -26,35 +26,35 @@ class NotYetError(WithheldError):
 
 def review(
     pods: Iterable[Pod],
-    tenants: Mapping[str, ContainerDevices],
+    grants: Mapping[str, ContainerDevices],
     foreign: Iterable[tuple[Pod, ContainerDevices]],
     cards: Mapping[str, Card],
     names: ResourceNames,
 ) -> tuple[dict[str, ContainerDevices], dict[str, WithheldError]]:
-    """The tenants from now on, and why each refused pod gets nothing, both by pod UID.
+    """What each pod is granted from now on, and why each refused pod gets nothing, both by pod UID.
 
-    A tenant keeps its room even while it is refused, since its containers may be running.
+    A pod keeps its grant even while it is refused, since its containers may be running.
     """
     ordered = sorted(pods, key=_seniority)
-    kept = {pod.metadata.uid: pod for pod in ordered if pod.metadata.uid in tenants}
-    granted = {uid: tenants[uid] for uid in kept}
-    claims = {pod.metadata.uid: card_uses(pod, held) for pod, held in foreign}
-    claims |= {uid: card_uses(pod, tenants[uid]) for uid, pod in kept.items()}
+    kept = {pod.metadata.uid: pod for pod in ordered if pod.metadata.uid in grants}
+    granted = {uid: grants[uid] for uid in kept}
+    uses = {pod.metadata.uid: card_uses(pod, given) for pod, given in foreign}
+    uses |= {uid: card_uses(pod, grants[uid]) for uid, pod in kept.items()}
     refused = {}
     for pod in ordered:
         uid = pod.metadata.uid
         try:
             assignment = _assignment(pod)
-            if assignment == tenants.get(uid):
+            if assignment == grants.get(uid):
                 continue
-            if uid in tenants:
-                _check_only_lost_cards_changed(tenants[uid], assignment, cards)
+            if uid in grants:
+                _check_only_lost_cards_changed(grants[uid], assignment, cards)
             _check_limits(pod, assignment, cards, names)
             wanted = card_uses(pod, assignment)
-            for uuid, claim in wanted.items():
-                others = [of[uuid] for other, of in claims.items() if other != uid and uuid in of]
-                _check_room(cards[uuid], claim, others)
-            granted[uid], claims[uid] = assignment, wanted
+            for uuid, use in wanted.items():
+                others = [of[uuid] for other, of in uses.items() if other != uid and uuid in of]
+                _check_room(cards[uuid], use, others)
+            granted[uid], uses[uid] = assignment, wanted
         except WithheldError as error:
             refused[uid] = error
     return granted, refused
@@ -106,12 +106,12 @@ def _check_limits(
         # The GPU resource accepts MIG instances too, so it chooses last.
         own = [ask for ask in asks if ask.container == name]
         for ask in sorted(own, key=lambda ask: ask.resource == names.gpu):
-            answers = [share for share in left if _answers(ask, *share, names)][: ask.count]
+            answers = [pair for pair in left if _answers(ask, *pair, names)][: ask.count]
             if len(answers) < ask.count:
                 raise WithheldError(
                     f"{DEVICES_ANNOTATION} does not match {name}'s limits for {ask.resource}"
                 )
-            left = [share for share in left if share not in answers]
+            left = [pair for pair in left if pair not in answers]
         if left or repeats_a_card:
             raise WithheldError(f"{DEVICES_ANNOTATION} gives {name} more than its limits ask for")
         # Huawei's runtime takes the first value, and ours comes last.
@@ -139,13 +139,13 @@ def _answers(ask: Ask, card: Card, device: AssignedDevice, names: ResourceNames)
     return ask.resource == names.gpu and same_size
 
 
-def _check_room(card: Card, claim: CardUse, others: list[CardUse]) -> None:
-    everyone = [claim, *others]
+def _check_room(card: Card, use: CardUse, others: list[CardUse]) -> None:
+    everyone = [use, *others]
     taken = {device for other in others for device in other.devices}
     if others and any(one.exclusive for one in everyone):
         lack = "it cannot be shared"
-    elif taken.intersection(claim.devices):
-        lack = f"{min(taken.intersection(claim.devices))} is taken"
+    elif taken.intersection(use.devices):
+        lack = f"{min(taken.intersection(use.devices))} is taken"
     elif sum(one.slots for one in everyone) > len(card.devices):
         lack = f"all {len(card.devices)} of its slots are taken"
     elif card.mig:  # Its slots have fixed sizes.

@@ -20,7 +20,7 @@ from gpubus_node_agent.delivery.device_plugin.guard import NotYetError
 from gpubus_node_agent.delivery.device_plugin.plugin import Plugin
 from gpubus_node_agent.delivery.device_plugin.tokens import advertised, token_counts
 from gpubus_node_agent.delivery.files import StateFile
-from gpubus_node_agent.delivery.foreign import held_devices
+from gpubus_node_agent.delivery.foreign import foreign_devices
 from gpubus_node_agent.delivery.host import Host
 from gpubus_node_agent.delivery.kubelet.checkpoint import Entry
 from gpubus_node_agent.delivery.settings import DeliverySettings
@@ -39,7 +39,7 @@ class PluginMode(Mode):
 
     def __init__(self, settings: DeliverySettings, host: Host, kube: Kube) -> None:
         super().__init__(settings, host, kube)
-        self._tenants = StateFile(settings.work_dir / "tenants", ContainerDevices)
+        self._grants = StateFile(settings.work_dir / "tenants", ContainerDevices)
         self._dra_claims = prepared_claims(settings).by_uid.values()
         self._plugins: dict[str, Plugin] = {}
         self._token_counts: Counter[str] = Counter()
@@ -87,23 +87,23 @@ class PluginMode(Mode):
         foreign: dict[str, ContainerDevices] = {}
         for entry in live:
             if not entry.nonce:
-                held = foreign.setdefault(entry.pod_uid, {})
-                devices = held_devices(entry, self.hardware)
-                held[entry.container] = held.get(entry.container, ()) + devices
+                given = foreign.setdefault(entry.pod_uid, {})
+                devices = foreign_devices(entry, self.devices)
+                given[entry.container] = given.get(entry.container, ()) + devices
         self._foreign = tuple(
             ForeignContainer(uid, container, tuple(device.device for device in devices))
-            for uid, held in sorted(foreign.items())
-            for container, devices in sorted(held.items())
+            for uid, given in sorted(foreign.items())
+            for container, devices in sorted(given.items())
         )
-        ours = {entry.pod_uid for entry in live if entry.nonce} | self._tenants.by_uid.keys()
-        tenants, refused = guard.review(
+        ours = {entry.pod_uid for entry in live if entry.nonce} | self._grants.by_uid.keys()
+        grants, refused = guard.review(
             [pod for uid, pod in self.pods.items() if uid in ours],
-            self._tenants.by_uid,
-            [(self.pods[uid], held) for uid, held in foreign.items()],
-            self.hardware.cards,
+            self._grants.by_uid,
+            [(self.pods[uid], given) for uid, given in foreign.items()],
+            self.devices.cards,
             self.names,
         )
-        self._tenants.save(tenants)
+        self._grants.save(grants)
         self._write_spec([] if self.checkpoint_problem else live, refused)
 
     def report(self) -> Delivery:
@@ -120,12 +120,12 @@ class PluginMode(Mode):
         elif not all(plugin.connected for plugin in self._plugins.values()):
             problem = "the agent is not registered with kubelet"
         elif any(claim.serves(pod) for claim in self._dra_claims for pod in self.pods.values()):
-            problem = "pods that were served in DRA mode still hold cards"
+            problem = "pods that were served in DRA mode still use cards"
         return Delivery(
             mode="device-plugin",
             serving=not problem,
             problem=problem or "",
-            enforcement=self.hardware.enforcement,
+            enforcement=self.devices.enforcement,
             foreign=self._foreign,
         )
 
@@ -138,16 +138,16 @@ class PluginMode(Mode):
             if entry.pod_uid in refused:
                 self._withheld[entry.nonce] = refused[entry.pod_uid]
                 continue
-            devices = self._tenants.by_uid[entry.pod_uid].get(entry.container, ())
+            devices = self._grants.by_uid[entry.pod_uid].get(entry.container, ())
             try:
-                edits[entry.nonce] = container_edits(devices, self.hardware, self.settings)
+                edits[entry.nonce] = container_edits(devices, self.devices, self.settings)
             except WithheldError as error:
                 self._withheld[entry.nonce] = error
-        self.spec.write(edits, self.hardware.shared_edits)
+        self.spec.write(edits, self.devices.shared_edits)
 
     def _advertise(self) -> None:
         # Never fewer than before: a pod that is bound but not yet admitted counts on them.
-        self._token_counts |= token_counts(self.hardware.cards.values(), self.names)
+        self._token_counts |= token_counts(self.devices.cards.values(), self.names)
         synced = self.pod_watch.synced.is_set()
         in_use = [entry for entry in self.entries if entry.pod_uid in self.pods or not synced]
         tokens = advertised(self._token_counts, in_use)

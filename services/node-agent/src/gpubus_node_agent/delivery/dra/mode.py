@@ -21,7 +21,7 @@ from gpubus_node_agent.delivery.claims import (
 from gpubus_node_agent.delivery.dra.slice_writer import API, SliceWriter
 from gpubus_node_agent.delivery.dra.slices import Json, named_cards, offered
 from gpubus_node_agent.delivery.files import StateFile
-from gpubus_node_agent.delivery.foreign import held_devices
+from gpubus_node_agent.delivery.foreign import foreign_devices
 from gpubus_node_agent.delivery.host import Host
 from gpubus_node_agent.delivery.kubelet import kubelet_pb2 as pb
 from gpubus_node_agent.delivery.kubelet.rpc import Context, Methods, serve
@@ -37,7 +37,7 @@ class DraMode(Mode):
         super().__init__(settings, host, kube)
         self._socket = settings.kubelet_dir.absolute() / "plugins" / DRIVER / "dra.sock"
         self._claims = prepared_claims(settings)
-        self._plugin_tenants = StateFile(settings.work_dir / "tenants", ContainerDevices).by_uid
+        self._plugin_grants = StateFile(settings.work_dir / "tenants", ContainerDevices).by_uid
         self._slices = SliceWriter(kube, self.node, self._offered)
         self._published: object = None
         self._withheld: dict[str, str] = {}  # by claim UID
@@ -70,7 +70,7 @@ class DraMode(Mode):
                     edits[cdi_name(uid, request)] = self._edits(names)
                 except WithheldError as error:
                     self._withheld[uid] = str(error)
-        self.spec.write(edits, self.hardware.shared_edits)
+        self.spec.write(edits, self.devices.shared_edits)
 
     def report(self) -> Delivery:
         if (wanted := self._offered(can_taint=True)) != self._published:
@@ -81,7 +81,7 @@ class DraMode(Mode):
             mode="dra",
             serving=not problem,
             problem=problem or "",
-            enforcement=self.hardware.enforcement,
+            enforcement=self.devices.enforcement,
         )
 
     async def _publish_slices(self) -> None:
@@ -89,30 +89,28 @@ class DraMode(Mode):
         await self._slices.run()
 
     def _offered(self, can_taint: bool) -> list[Json]:
-        held = self._held_through_a_plugin()
-        cards = named_cards(self.hardware.cards.values())
-        free = {name: card for name, card in cards.items() if card.uuid not in held}
-        unusable = self.hardware.cards if self.hardware.problem else self.hardware.unusable
+        in_use = self._used_through_a_plugin()
+        cards = named_cards(self.devices.cards.values())
+        free = {name: card for name, card in cards.items() if card.uuid not in in_use}
+        unusable = self.devices.cards if self.devices.problem else self.devices.unusable
         return offered(free, unusable, self.host.inventory.driver_version, can_taint)
 
-    def _held_through_a_plugin(self) -> set[str]:
+    def _used_through_a_plugin(self) -> set[str]:
         """Cards that pods from before a switch of mode still use."""
         devices = [
-            held_devices(entry, self.hardware)
+            foreign_devices(entry, self.devices)
             for entry in self.entries
             if entry.pod_uid in self.pods
         ]
-        for uid in self._plugin_tenants.keys() & self.pods.keys():
-            devices += self._plugin_tenants[uid].values()
-        return {owner_uuid(device.device) for held in devices for device in held}
+        for uid in self._plugin_grants.keys() & self.pods.keys():
+            devices += self._plugin_grants[uid].values()
+        return {owner_uuid(device.device) for given in devices for device in given}
 
     def _edits(self, names: tuple[str, ...]) -> Edits:
-        cards = named_cards(self.hardware.cards.values())
+        cards = named_cards(self.devices.cards.values())
         if missing := [name for name in names if name not in cards]:
             raise WithheldError(f"{missing[0]} is no longer on this node")
-        return container_edits(
-            [cards[name].whole() for name in names], self.hardware, self.settings
-        )
+        return container_edits([cards[name].whole() for name in names], self.devices, self.settings)
 
     async def _info(self, _: pb.Empty, __: Context) -> pb.PluginInfo:
         return pb.PluginInfo(
@@ -155,7 +153,7 @@ class DraMode(Mode):
                 request_names=[request],
                 pool_name=self.node,
                 device_name=name,
-                # One CDI device holds all of a request's cards.
+                # One CDI device has all of a request's cards.
                 cdi_device_ids=[] if position else [qualified(cdi_name(wanted.uid, request))],
             )
             for request, names in prepared.devices.items()

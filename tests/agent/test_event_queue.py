@@ -13,36 +13,36 @@ from gpubus_node_agent.store.event_queue import BACKLOG, WINDOW, EventQueue
 from gpubus_node_agent.store.journal import Journal
 
 
-def drain(outbox):
+def drain(queue):
     events = []
-    while sent := list(outbox.unsent()):
+    while sent := list(queue.unsent()):
         events += sent
         for event in sent:
-            outbox.acknowledge(Progress(gpu=event.gpu, judged=event.seq))
+            queue.acknowledge(Progress(gpu=event.gpu, judged=event.seq))
     return events
 
 
 async def test_events_stay_on_disk_until_judged_and_the_record_takes_their_place(tmp_path):
     with closing(Journal(tmp_path / "journal")) as journal:
-        outbox = EventQueue("n", journal, "boot")
-        first, second = (outbox.add("GPU-a", "xid", "driver", xid=xid) for xid in (13, 79))
-        assert len(list(outbox.unsent())) == 2
-        outbox.acknowledge(Progress(gpu="GPU-a", judged=first.seq, record=Raw(b'{"any": 1}')))
+        queue = EventQueue("n", journal, "boot")
+        first, second = (queue.add("GPU-a", "xid", "driver", xid=xid) for xid in (13, 79))
+        assert len(list(queue.unsent())) == 2
+        queue.acknowledge(Progress(gpu="GPU-a", judged=first.seq, record=Raw(b'{"any": 1}')))
     with closing(Journal(tmp_path / "journal")) as journal:
-        outbox = EventQueue("n", journal, "boot")
-        assert [(e.id, e.after) for e in outbox.unsent()] == [(second.id, first.seq)]
-        assert bytes(outbox.progress()[0].record) == b'{"any": 1}'
+        queue = EventQueue("n", journal, "boot")
+        assert [(e.id, e.after) for e in queue.unsent()] == [(second.id, first.seq)]
+        assert bytes(queue.progress()[0].record) == b'{"any": 1}'
 
 
 async def test_a_storm_is_bounded_and_crowds_out_nothing():
     journal = Journal(None)
-    outbox = EventQueue("n", journal, "boot")
+    queue = EventQueue("n", journal, "boot")
     for n in range(3 * BACKLOG):
-        outbox.add("GPU-a", "xid", "driver", xid=79 if n == 2 * BACKLOG else 13)
-    quiet = outbox.add("GPU-b", "xid", "driver", xid=48)
+        queue.add("GPU-a", "xid", "driver", xid=79 if n == 2 * BACKLOG else 13)
+    quiet = queue.add("GPU-b", "xid", "driver", xid=48)
 
     assert len(journal.events("n")) <= WINDOW + BACKLOG + 2
-    events = drain(outbox)
+    events = drain(queue)
     assert events[WINDOW].id == quiet.id
     counts = {xid: sum(e.count for e in events if e.xid == xid) for xid in (13, 79)}
     assert counts == {13: 3 * BACKLOG - 1, 79: 1}
