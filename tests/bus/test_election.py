@@ -46,7 +46,7 @@ async def test_a_write_replaces_only_the_version_that_it_names(settings):
         assert (await lock.read())[0] == LockOwner("b")
 
 
-@pytest.mark.parametrize("words", ["farewell", pytest.param(None, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("words", ["handover note", pytest.param(None, marks=pytest.mark.slow)])
 async def test_the_successor_learns_whether_the_handover_was_clean(settings, words):
     async with connect(settings, "test") as bus:
         first = campaigning(BusLock(bus, "x"), words)

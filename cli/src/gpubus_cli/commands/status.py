@@ -43,7 +43,7 @@ async def status(options: StatusSettings) -> None:
     if options.state:
         fleet.cards = [c for c in fleet.cards if any(v.state == options.state for v in c.verdicts)]
     if namespace := options.namespace:
-        fleet.cards = [c for c in fleet.cards if _any_in(namespace, [h.pod for h in c.holders])]
+        fleet.cards = [c for c in fleet.cards if _any_in(namespace, [b.pod for b in c.bookings])]
     if options.output == "json":
         print_json({"devices": list(_devices(fleet, options))})
     else:
@@ -56,18 +56,18 @@ async def read_fleet(bus: Bus, node: str | None = None) -> Fleet:
     if node and node not in view.inventories:
         await (view := FleetView()).read(bus)
         raise UserError(f"no agent has reported a node {node}{suggest(node, view.inventories)}")
-    holders: dict[str, list[BookedCard]] = {}
+    bookings: dict[str, list[BookedCard]] = {}
     waiting = 0
     try:
         if view.inventories:
-            holders = await read_booked_cards(bus, node)
+            bookings = await read_booked_cards(bus, node)
             waiting = (await bus.ask(subjects.WAITING(), Message(), WaitingPods, WHO)).total
     except NobodyAnsweredError as error:
         note(f"Pods are not shown: {error}")
     cards = [
         card
         for name, inventory in sorted(view.inventories.items())
-        for card in node_cards(inventory, view.health.get(name), holders.get(name, ()))
+        for card in node_cards(inventory, view.health.get(name), bookings.get(name, ()))
     ]
     return Fleet(view.inventories, cards, waiting)
 

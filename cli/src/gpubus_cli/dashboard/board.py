@@ -70,11 +70,11 @@ class Board:
             del self._words[name]
 
     def add_node(
-        self, inventory: Inventory, health: NodeHealth | None, holders: list[BookedCard]
+        self, inventory: Inventory, health: NodeHealth | None, bookings: list[BookedCard]
     ) -> None:
-        cards = list(node_cards(inventory, health, holders))
+        cards = list(node_cards(inventory, health, bookings))
         totals: Counter[str] = Counter(card.verdict.state for card in cards)
-        totals["pods"] = len({holder.pod for holder in holders})
+        totals["pods"] = len({booking.pod for booking in bookings})
         totals["memory_mib"] = sum(card.memory_mib for card in cards)
         totals["booked_mib"] = sum(card.booked_mib for card in cards)
         self.totals.update(totals)
@@ -90,7 +90,7 @@ class Board:
             totals=totals,
         )
         uuids = (uuid for card in node.cards for uuid in (card.uuid, card.gpu))
-        words = [node.name, node.models, *uuids, *(holder.pod for holder in holders)]
+        words = [node.name, node.models, *uuids, *(booking.pod for booking in bookings)]
         self._words[node.name] = "\n".join(words).lower()
 
     def matching(self, search: str, problems_only: bool) -> list[NodeView]:
@@ -132,7 +132,7 @@ def _models(cards: list[CardStatus]) -> str:
 
 
 def _card_view(card: CardStatus) -> CardView:
-    held = {device for holder in card.holders for device in holder.devices}
+    booked = {device for booking in card.bookings for device in booking.devices}
     return CardView(
         uuid=card.uuid,
         gpu=card.verdict.gpu,
@@ -142,8 +142,8 @@ def _card_view(card: CardStatus) -> CardView:
         memory_mib=(card.booked_mib, card.memory_mib),
         cores=(card.booked_cores, card.cores),
         devices=[
-            DeviceView(verdict.state, device.id in held or card.uuid in held)
+            DeviceView(verdict.state, device.id in booked or card.uuid in booked)
             for device, verdict in zip(card.devices, card.verdicts, strict=True)
         ],
-        pods=card.holders,
+        pods=card.bookings,
     )

@@ -34,7 +34,7 @@ class Follower:
         self._board = Board()
         self._stale: set[str] = set()
         self._view = FleetView(self._stale.add)
-        self._holders: dict[str, list[BookedCard]] = {}
+        self._bookings: dict[str, list[BookedCard]] = {}
         self._bus: Bus | None = None
         self._allocator_problem = ""
         self._recheck_at = 0.0
@@ -47,7 +47,7 @@ class Follower:
             self._board.remove_node(name)
             if inventory := self._view.inventories.get(name):
                 health = self._view.health.get(name)
-                self._board.add_node(inventory, health, self._holders.get(name, []))
+                self._board.add_node(inventory, health, self._bookings.get(name, []))
         self._stale.clear()
         return self._board
 
@@ -103,14 +103,14 @@ class Follower:
             self._recheck_at = began + _RECHECK_SECONDS
             try:
                 bus.require_connection()
-                holders = await read_booked_cards(bus)
+                bookings = await read_booked_cards(bus)
                 self.waiting = await bus.ask(subjects.WAITING(), Message(), WaitingPods, WHO)
             except (UserError, BadMessageError, *BUS_ERRORS) as error:
                 self._allocator_problem = f"Pods may be out of date: {error}"
                 self._recheck_at = began + 1
                 continue
-            names = holders.keys() | self._holders.keys()
-            self._stale.update(n for n in names if holders.get(n) != self._holders.get(n))
-            self._holders, self._allocator_problem = holders, ""
+            names = bookings.keys() | self._bookings.keys()
+            self._stale.update(n for n in names if bookings.get(n) != self._bookings.get(n))
+            self._bookings, self._allocator_problem = bookings, ""
             rest_seconds = _REST_PER_SECOND_ASKED * (time.monotonic() - began)
             await asyncio.sleep(min(max(rest_seconds, _TICK_SECONDS), 2 * _RECHECK_SECONDS))

@@ -87,8 +87,8 @@ def _agents(view: FleetView) -> list[Finding]:
     unknown: dict[str, list[str]] = {}
     for name, inventory in sorted(view.inventories.items()):
         groups = view.health[name].groups if name in view.health else ()
-        if doubt := next((group for group in groups if group.state == "unknown"), None):
-            unknown.setdefault(doubt.reason, []).append(name)
+        if group := next((one for one in groups if one.state == "unknown"), None):
+            unknown.setdefault(group.reason, []).append(name)
         elif not inventory.delivery.serving:
             stuck.setdefault(inventory.delivery.problem or "not serving kubelet", []).append(name)
     findings = [

@@ -28,35 +28,35 @@ class CardStatus(Struct, gc=False):
     devices: tuple[LogicalDevice, ...]
     verdicts: list[DeviceGroup]  # one for each device
     verdict: DeviceGroup  # the gravest of them
-    holders: list[BookedCard]
+    bookings: list[BookedCard]
 
     @property
     def booked_mib(self) -> int:
-        return sum(holder.memory_mib or self.memory_mib for holder in self.holders)
+        return sum(booking.memory_mib or self.memory_mib for booking in self.bookings)
 
     @property
     def booked_cores(self) -> int:
-        return sum(holder.cores for holder in self.holders)
+        return sum(booking.cores for booking in self.bookings)
 
     def pods_on(self, device: LogicalDevice) -> list[str]:
         # A pod that another plugin served names only its card.
-        return [h.pod for h in self.holders if device.id in h.devices or self.uuid in h.devices]
+        return [b.pod for b in self.bookings if device.id in b.devices or self.uuid in b.devices]
 
 
 def node_cards(
-    inventory: Inventory, health: NodeHealth | None, holders: Iterable[BookedCard]
+    inventory: Inventory, health: NodeHealth | None, bookings: Iterable[BookedCard]
 ) -> Iterator[CardStatus]:
     verdicts = {one: group for group in (health.groups if health else ()) for one in group.devices}
-    held: dict[str, list[BookedCard]] = {}
-    for holder in holders:
-        held.setdefault(holder.card, []).append(holder)
+    booked: dict[str, list[BookedCard]] = {}
+    for booking in bookings:
+        booked.setdefault(booking.card, []).append(booking)
 
     def card(
         gpu: str, uuid: str, model: str, mib: int, cores: int, devices: tuple[LogicalDevice, ...]
     ) -> CardStatus:
         own = [verdicts.pop(d.id) if d.id in verdicts else _unjudged(gpu) for d in devices]
         gravest = min(own, key=lambda group: GRAVITY[group.state])
-        pods = held.get(uuid, [])
+        pods = booked.get(uuid, [])
         return CardStatus(inventory.node, uuid, model, mib, cores, devices, own, gravest, pods)
 
     for one in read_cards(inventory).values():
@@ -76,13 +76,13 @@ def delivery_problem(inventory: Inventory) -> str:
 
 
 async def read_booked_cards(bus: Bus, node: str | None = None) -> dict[str, list[BookedCard]]:
-    holders: dict[str, list[BookedCard]] = {}
+    bookings: dict[str, list[BookedCard]] = {}
     while True:
-        query = BookedCardsQuery(after=max(holders, default=""), node=node)
+        query = BookedCardsQuery(after=max(bookings, default=""), node=node)
         page = await bus.ask(subjects.HOLDERS(), query, BookedCards, WHO)
-        holders |= page.nodes
+        bookings |= page.nodes
         if not page.more:
-            return holders
+            return bookings
 
 
 def _unjudged(gpu: str) -> DeviceGroup:

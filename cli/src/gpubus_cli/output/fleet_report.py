@@ -60,7 +60,7 @@ def _print_overview(fleet: Fleet, cards: list[CardStatus]) -> None:
                 model,
                 len(same),
                 len(healthy := [card for card in same if card.verdict.state == "healthy"]),
-                sum(not card.holders for card in healthy),
+                sum(not card.bookings for card in healthy),
                 _share(sum(c.booked_mib for c in same), sum(c.memory_mib for c in same)),
                 _share(sum(c.booked_cores for c in same), sum(c.cores for c in same)),
             )
@@ -105,8 +105,8 @@ def _card_lines(card: CardStatus, width: int) -> Iterator[str]:
     if card.verdict.state != "healthy":
         parent = "" if card.verdict.gpu == card.uuid else f" (Part of {card.verdict.gpu}.)"
         yield wrapped(card.verdict.message + parent, _DETAIL)
-    if card.holders:
-        yield wrapped(", ".join(holder.pod for holder in card.holders), _DETAIL)
+    if card.bookings:
+        yield wrapped(", ".join(booking.pod for booking in card.bookings), _DETAIL)
 
 
 def _grouped(

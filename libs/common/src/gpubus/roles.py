@@ -80,7 +80,7 @@ HEALTH = Role(
     # It hears its own subjects, to notice a deposed leader's writes.
     hears=(s.EVENTS(), s.HELLO(), s.HEARTBEAT(), s.HEALTH(), s.SUMMARY(), s.RECORDS()),
     reads=_HEALTHS_STREAMS,
-    answers=("health",),  # A standby knocks at the leader's inbox.
+    answers=("health",),  # A standby tests whether the leader is still connected.
     creates_streams=True,
 )
 ALLOCATOR = Role(

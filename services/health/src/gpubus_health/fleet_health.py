@@ -15,7 +15,8 @@ from gpubus_health.policy import Policy
 from gpubus_health.transitions import Change, is_next, mark_judged, step
 from gpubus_health.verdicts import CATCHING_UP, Groups, UnknownCause
 
-_SILENCES = 10  # that we have seen for ourselves, before we believe a stored time
+# A stored time is not enough to forget a node: this process must itself see it silent this long.
+_TIMEOUTS_BEFORE_FORGETTING = 10
 
 
 @dataclass(slots=True)
@@ -132,13 +133,13 @@ class FleetHealth:
             return  # The agent sends it again after its hello.
         before = self.records.get(event.gpu) or GpuState(gpu=event.gpu)
         if is_next(before, event):
-            record, news = step(before, event, self._policy)
+            record, change = step(before, event, self._policy)
             self._keep(record, now)
             told: Groups = ()
             if record.node == event.node:
-                told = self._publish(event.node, record, now, (event, news) if news else None)
-            if news:
-                self._batch.history.append(verdicts.judgement(event, news, told))
+                told = self._publish(event.node, record, now, (event, change) if change else None)
+            if change:
+                self._batch.history.append(verdicts.judgement(event, change, told))
             if event.kind in ("check", "gone"):
                 self._write_off_replaced(node, now)
         if event.gpu in self.records:
@@ -156,7 +157,10 @@ class FleetHealth:
         """Drops a node that has been silent that long, and returns it with its GPUs. One with an
         open fault or a hold is kept. Call it when there is nothing left to `take`."""
         for name, node in self._nodes.items():
-            if node.session is None and node.silent_seconds >= _SILENCES * self.silence_seconds:
+            if (
+                node.session is None
+                and node.silent_seconds >= _TIMEOUTS_BEFORE_FORGETTING * self.silence_seconds
+            ):
                 groups = [group for groups in node.published.values() for group in groups]
                 if groups and all(
                     g.reason == "agent_silent" and g.time < silent_since for g in groups
@@ -223,12 +227,12 @@ class FleetHealth:
     ) -> Groups:
         """Returns what the cause told the devices."""
         node = self._nodes[name]
-        doubt = self._silent if node.session is None else None
-        if doubt is None and not node.caught_up(record):
+        unknown = self._silent if node.session is None else None
+        if unknown is None and not node.caught_up(record):
             if not (cause or record.faults or record.hold):
                 return ()  # No flicker for the moment that a restart takes.
-            doubt = CATCHING_UP
-        groups = verdicts.standing(record, doubt, now)
+            unknown = CATCHING_UP
+        groups = verdicts.standing(record, unknown, now)
         told = tuple(verdicts.told(record, groups, *cause)) if cause else ()
         self._show(name, record, groups, now, told)
         return told

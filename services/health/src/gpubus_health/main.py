@@ -80,16 +80,16 @@ class _Service:
 
     async def _lead(self, bus: Bus, term: Term) -> NoReturn:
         term.handover_note = ""  # The next leader needs nothing from us.
-        memory = LeaderState(timedelta(days=self._settings.forget_days))
+        state = LeaderState(timedelta(days=self._settings.forget_days))
         try:
             while True:
-                judge = FleetHealth(self._policy, self._settings.silence_seconds)
-                sitting = LeaderLoop(bus, term, judge, memory, self.metrics)
+                fleet = FleetHealth(self._policy, self._settings.silence_seconds)
+                loop = LeaderLoop(bus, term, fleet, state, self.metrics)
                 try:
                     if not self._streams_exist:  # After a wipe, renewing the lock makes them.
                         await bus.create_streams(update=True)
                         self._streams_exist = True
-                    await bus.until_reconnect(sitting.run(self._become_ready))
+                    await bus.until_reconnect(loop.run(self._become_ready))
                 except BUS_ERRORS as error:
                     self._streams_exist &= not isinstance(error, NotFoundError)
                     log.warning(
@@ -97,4 +97,4 @@ class _Service:
                     )
                 await term.confirmed()
         finally:
-            self.metrics.judge = None
+            self.metrics.fleet = None

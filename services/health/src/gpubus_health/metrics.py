@@ -32,26 +32,26 @@ class HealthMetrics(Collector):
     """Only the leader reports cards, so that sums over replicas are right."""
 
     def __init__(self) -> None:
-        self.judge: FleetHealth | None = None
+        self.fleet: FleetHealth | None = None
         self._xids: Tally[tuple[str, str, str]] = Tally()
 
     def observe(self, stored: Iterable[Judgement], heard_at: float | None) -> None:
         if heard_at is not None:
             JUDGEMENT_SECONDS.observe(time.monotonic() - heard_at)
         now = time.time()
-        for news in stored:
-            EVENT_LAG_SECONDS.observe(max(0, now - news.time.timestamp()))
-            if news.xid is not None:
-                code = str(news.xid) if news.xid in CATALOG else "other"
-                self._xids[news.node, news.gpu, code] += 1
+        for judgement in stored:
+            EVENT_LAG_SECONDS.observe(max(0, now - judgement.time.timestamp()))
+            if judgement.xid is not None:
+                code = str(judgement.xid) if judgement.xid in CATALOG else "other"
+                self._xids[judgement.node, judgement.gpu, code] += 1
 
     def collect(self) -> Iterator[Metric]:
-        judge = self.judge
-        yield GaugeMetricFamily("gpubus_health_leading", "1 on the one that judges.", bool(judge))
-        if judge is None:
+        fleet = self.fleet
+        yield GaugeMetricFamily("gpubus_health_leading", "1 on the one that judges.", bool(fleet))
+        if fleet is None:
             return
         yield GaugeMetricFamily(
-            "gpubus_silent_nodes", "Nodes whose agent is silent.", judge.count_silent()
+            "gpubus_silent_nodes", "Nodes whose agent is silent.", fleet.count_silent()
         )
         devices = GaugeMetricFamily(
             "gpubus_card_devices", "A GPU's logical devices.", labels=["node", "uuid", "state"]
@@ -61,7 +61,7 @@ class HealthMetrics(Collector):
             "1 for each cause that keeps devices of a GPU out of service.",
             labels=["node", "uuid", "state", "reason", "action"],
         )
-        published = judge.published()
+        published = fleet.published()
         for card, groups in published.items():
             for state in get_args(State):
                 count = sum(len(group.devices) for group in groups if group.state == state)

@@ -23,10 +23,10 @@ from gpubus_health.verdicts import Groups
 
 _CHECKPOINT = subjects.CHECKPOINT("summaries")
 _SUMMARIES_IN_FLIGHT = 256
-_FAREWELL_SECONDS = 2.0
+_FORGOTTEN_SUMMARY_SECONDS = 2.0  # long enough for every follower to read it
 
 
-class _Checkpoint(Message, frozen=True, kw_only=True):
+class Checkpoint(Message, frozen=True, kw_only=True):
     summary_seq: int  # The device messages of every summary up to this one are stored.
 
 
@@ -38,7 +38,7 @@ class Store:
         self._bus = bus
         self._term = term
         self._summary_seqs: dict[str, int] = {}  # by subject
-        self._farewells: dict[str, tuple[int, float]] = {}  # by subject: its sequence, and when
+        self._forgotten: dict[str, tuple[int, float]] = {}  # by subject: its sequence, and when
         self._devices = StreamWriter(bus, HEALTH_STREAM, self._require_lead)
         self._history = StreamWriter(bus, HISTORY_STREAM, self._require_lead)
         self._records = StreamWriter(bus, RECORD_STREAM, self._require_lead)
@@ -48,7 +48,7 @@ class Store:
         if not self._term.valid():
             raise nats.errors.Error("the lead has lapsed")
 
-    async def load(self, judge: FleetHealth, remembered: Iterable[GpuState], now: datetime) -> None:
+    async def load(self, fleet: FleetHealth, remembered: Iterable[GpuState], now: datetime) -> None:
         """`remembered` are the records that this process wrote before the bus was last away."""
         checkpoint = 0
         summaries: list[tuple[int, NodeHealth]] = []
@@ -56,15 +56,15 @@ class Store:
         def on_record(message: Msg) -> None:
             nonlocal checkpoint
             if message.subject == _CHECKPOINT:
-                checkpoint = decode(message.data, _Checkpoint).summary_seq
+                checkpoint = decode(message.data, Checkpoint).summary_seq
             else:
-                judge.restore(decode(message.data, GpuState), now, stored=True)
+                fleet.restore(decode(message.data, GpuState), now, stored=True)
 
         def on_summary(message: Msg) -> None:
             seq = self._summary_seqs[message.subject] = message.metadata.sequence.stream
             summary = decode(message.data, NodeHealth)
             if summary.forgotten:
-                self._farewells[message.subject] = seq, time.monotonic()
+                self._forgotten[message.subject] = seq, time.monotonic()
             else:
                 summaries.append((seq, summary))
 
@@ -72,9 +72,9 @@ class Store:
         await self._bus.read(FLEET_STREAM, subjects.SUMMARY(), on_summary)
         for seq, summary in summaries:
             devices = await self._last_published(summary.node) if seq > checkpoint else None
-            judge.restore_summary(summary, devices)
+            fleet.restore_summary(summary, devices)
         for record in remembered:
-            judge.restore(record, now, stored=False)
+            fleet.restore(record, now, stored=False)
 
     async def _last_published(self, node: str) -> Groups:
         last: list[DeviceHealth] = []
@@ -112,7 +112,7 @@ class Store:
         await self._devices.write(_device_messages(batch))
         writes = [(subjects.RECORDS(gpu), data) for gpu, data in stored.items()]
         if batch.summaries:
-            writes.append((_CHECKPOINT, encode(_Checkpoint(summary_seq=summary_seq))))
+            writes.append((_CHECKPOINT, encode(Checkpoint(summary_seq=summary_seq))))
         await self._history.write(
             (subjects.HISTORY(j.gpu, "mild" if j.mild else "grave"), encode(j))
             for j in batch.history
@@ -135,12 +135,12 @@ class Store:
             await purge(RECORD_STREAM.name, subject=subjects.RECORDS(gpu))
         # Nobody who follows a stream hears of a purge, so a last summary stays for a moment.
         seq = await self._write_summary(NodeHealth(node=node, groups=(), forgotten=True))
-        self._farewells[summary] = seq, time.monotonic()
+        self._forgotten[summary] = seq, time.monotonic()
 
-    async def purge_farewells(self) -> None:
-        for subject, (seq, written_at) in list(self._farewells.items()):
-            if time.monotonic() > written_at + _FAREWELL_SECONDS:
-                del self._farewells[subject]
+    async def purge_forgotten_summaries(self) -> None:
+        for subject, (seq, written_at) in list(self._forgotten.items()):
+            if time.monotonic() > written_at + _FORGOTTEN_SUMMARY_SECONDS:
+                del self._forgotten[subject]
                 if self._summary_seqs.get(subject) == seq:  # or else the node is back
                     self._require_lead()
                     await self._bus.jetstream.purge_stream(FLEET_STREAM.name, seq + 1, subject)

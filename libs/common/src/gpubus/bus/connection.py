@@ -240,7 +240,8 @@ class Bus:
             if not streams_exist:
                 await self.create_streams()
                 streams_exist = True
-            # A whole fleet has few followers, and they place pods by it. A node has one each.
+            # Fleet-wide consumers are few and drive placement, so they are checked often.
+            # Per-node consumers are many.
             heartbeat_seconds = 0.5 if "*" in subject else 2
             replay = Replay(self.client, self._refusing(handler), heartbeat_seconds)
             async with replay.started(stream, subject, last_only=False):

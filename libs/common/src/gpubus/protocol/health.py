@@ -54,7 +54,7 @@ class NodeHealth(Message, frozen=True, kw_only=True):
 
     node: str
     groups: tuple[DeviceGroup, ...]
-    forgotten: bool = False  # the last word on a node that has long been silent
+    forgotten: bool = False  # the last summary of a node that has long been silent
 
 
 class Judgement(DeviceGroup, frozen=True, kw_only=True):
