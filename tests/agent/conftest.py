@@ -44,7 +44,7 @@ class RealNode:
         await self.listener.settle()
         return max(states())
 
-    def holds_driver(self):
+    def has_driver_open(self):
         """Whether the agent or a child of it has the library loaded."""
         return any("libnvidia-ml" in maps for maps in self.agent.read_proc("maps"))
 

@@ -13,7 +13,7 @@ pytestmark = pytest.mark.slow
 IMPATIENT = "--hang-seconds", 1.5
 
 
-async def test_a_hung_card_is_unknown_and_holds_up_no_other(node, machine, listener):
+async def test_a_hung_card_is_unknown_and_delays_no_other(node, machine, listener):
     hung = machine.add_card("GPU-a")
     machine.add_card("GPU-b")
     await node.start(*IMPATIENT)
@@ -34,7 +34,7 @@ async def test_when_every_call_hangs_the_log_still_counts(node, machine, listene
     await eventually(lambda: any(m["xid"] == 119 for m in listener.messages))
     await listener.until("GPU-a", "unhealthy")
     card.hung = 0
-    await eventually(lambda: "reading" in listener.events[-1])  # A new probe has read the card.
+    await eventually(lambda: "reading" in listener.events[-1])  # A new worker has read the card.
     assert node.agent.stop() == 0
 
 
@@ -70,12 +70,12 @@ async def test_a_pause_frees_the_driver_and_a_reset_heals_that_card(node, machin
         machine.raise_xid(gpu, 48)
         await listener.until(gpu, "unhealthy")
 
-    assert node.holds_driver()
+    assert node.has_driver_open()
     node.gpubus.run("pause", "--node", "gpu-node")
-    assert not node.holds_driver()
+    assert not node.has_driver_open()
     await node.restart_agent()
     assert "paused by an operator" in (await listener.until("GPU-fine", "unknown"))["message"]
-    assert not node.holds_driver() and len(node.uuids) == 4
+    assert not node.has_driver_open() and len(node.uuids) == 4
 
     reset.reset()
     not_persistent.energy_mj = 0  # as when its last client lets go
@@ -126,7 +126,7 @@ async def test_it_lets_go_while_the_gpu_operator_pauses(node, machine, listener,
     await node.start("--kubeconfig", cluster.kubeconfig, "--delivery", "none")
     label("paused-for-driver-upgrade")
     assert "GPU Operator" in (await listener.until("GPU-a", "unknown"))["message"]
-    assert not node.holds_driver()
+    assert not node.has_driver_open()
     label("true")
     await listener.until("GPU-a", "healthy")
 

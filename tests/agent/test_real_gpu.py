@@ -32,6 +32,6 @@ def test_the_inventory_agrees_with_nvidia_smi():
         f"{c.gpu.uuid}, {c.gpu.model}, 0000{c.gpu.pci.upper()}.0, {driver_version}" for c in cards
     )
     for card in cards:
-        assert card.deaf is None
+        assert card.no_events is None
         assert all(Path(path).exists() for path in card.device_nodes[card.gpu.uuid])
     backend.wait(0.1)  # An idle wait must not raise.

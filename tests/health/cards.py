@@ -1,4 +1,4 @@
-"""One GPU's record, driven by hand through the state machine."""
+"""One GPU's state, driven by hand through the state machine."""
 
 from datetime import UTC, datetime, timedelta
 
@@ -20,7 +20,7 @@ def card(*instances, uuid="GPU-a", pci="0000:4e:00"):
 class Story:
     def __init__(self, *instances, policy=None, **reading):
         self.card, self.policy = card(*instances), policy or Policy()
-        self.record = GpuState(gpu="GPU-a")
+        self.state = GpuState(gpu="GPU-a")
         self.now = datetime(2030, 1, 1, tzinfo=UTC)
         self.node, self.boot, self.journal, self.seq = "n", "boot", "j", 0
         self.check(**reading)
@@ -39,8 +39,8 @@ class Story:
             boot=self.boot,
             **{"journal": self.journal, "seq": self.seq, "after": 0} | fields,
         )
-        assert is_next(self.record, event)
-        self.record, self.news = step(self.record, event, self.policy)
+        assert is_next(self.state, event)
+        self.state, self.change = step(self.state, event, self.policy)
         return self
 
     def xid(self, xid, **fields):
@@ -63,7 +63,7 @@ class Story:
 
     @property
     def groups(self):
-        return verdicts.standing(self.record, None, self.now)
+        return verdicts.standing(self.state, None, self.now)
 
     @property
     def out(self):

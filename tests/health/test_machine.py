@@ -28,7 +28,7 @@ def test_application_faults_never_add_up():
         story.xid(45).wait(hours=4)
     for _ in range(1000):
         story.xid(13)
-    assert story.reason == "ok" and story.record.strikes == ()
+    assert story.reason == "ok" and story.state.strikes == ()
 
 
 def test_neither_time_nor_an_agent_restart_heals():
@@ -41,13 +41,13 @@ def test_a_reboot_heals_only_a_card_that_passes_its_checks():
     assert Story().xid(79).reboot().reason == "ok"
     story = Story().xid(64).check(remap_failed=True)
     assert story.reboot(remap_failed=True).reason == "remap_failed"
-    assert len(story.record.strikes) == 1  # It was never healthy in between.
+    assert len(story.state.strikes) == 1  # It was never healthy in between.
 
 
 def test_a_reset_heals_once_the_checks_have_followed():
     story = Story().xid(48).send("reset")
     assert story.reason == "xid"
-    assert story.check().reason == "ok" and story.news.reason == "recovered"
+    assert story.check().reason == "ok" and story.change.reason == "recovered"
 
 
 def test_a_fault_after_the_reset_outlasts_it():
@@ -141,14 +141,14 @@ def test_three_failures_over_more_than_a_day_do_not():
 def test_a_hold_outlasts_a_reboot_and_is_no_strike():
     story = Story().send("hold", text="loose cable").xid(79)
     assert story.reason == "xid" and "loose cable" in story.groups[0].message
-    assert story.reboot().reason == "held" and len(story.record.strikes) == 1
+    assert story.reboot().reason == "held" and len(story.state.strikes) == 1
     assert story.send("clear").reason == "ok"
 
 
 def test_a_moved_card_keeps_its_record_and_its_old_node_has_no_say():
     story = Story().xid(48).send("gone")
     story.node, story.boot = "other", "other's boot"
-    assert story.check().reason == "xid" and story.record.node == "other"
+    assert story.check().reason == "xid" and story.state.node == "other"
     story.node = "n"
     assert story.send("clear").send("gone").reason == "xid"
 
@@ -163,7 +163,7 @@ def test_lines_that_were_judged_before_are_old_to_an_agent_that_starts_empty():
 
 
 def test_an_unmonitored_card_is_unknown_unless_it_is_unhealthy():
-    story = Story(*MIG).xid(48, gi=1).send("check", blind="paused")
+    story = Story(*MIG).xid(48, gi=1).send("check", unmonitored="paused")
     assert [(g.state, g.reason) for g in story.groups] == [
         ("unknown", "unmonitored"),
         ("unhealthy", "xid"),
@@ -174,4 +174,4 @@ def test_a_record_stays_small_and_errs_towards_unhealthy():
     story = Story(*MIG)
     for xid in range(1000, 1300):
         story.xid(xid, gi=0)
-    assert len(story.record.faults) <= MAX_FAULTS and {"MIG-00", "MIG-01"} <= set(story.out)
+    assert len(story.state.faults) <= MAX_FAULTS and {"MIG-00", "MIG-01"} <= set(story.out)

@@ -68,7 +68,7 @@ async def check_node(options: NodeCheckSettings, fleet: list[Inventory]) -> list
 
 async def _driver(options: NodeCheckSettings, needed: bool) -> tuple[Finding, str | None]:
     """Also the driver's version, if it is NVIDIA's."""
-    probing = Options(
+    worker_options = Options(
         driver_root=str(options.driver_root or find_driver_root()),
         capabilities=str(_HARDWARE.mig_capabilities),
         ascend_chips=str(options.ascend_chips) if options.ascend_chips else None,
@@ -77,11 +77,14 @@ async def _driver(options: NodeCheckSettings, needed: bool) -> tuple[Finding, st
     )
     polls: dict[str, Polled] = {}
     try:
-        async with start_worker(probing) as probe, asyncio.timeout(2 * probing.hang_seconds):
-            survey = await probe.receive()
+        async with (
+            start_worker(worker_options) as worker,
+            asyncio.timeout(2 * worker_options.hang_seconds),
+        ):
+            survey = await worker.receive()
             assert isinstance(survey, Surveyed)
             while not polls.keys() >= set(survey.gpus):
-                if isinstance(report := await probe.receive(), Polled):
+                if isinstance(report := await worker.receive(), Polled):
                     polls[report.gpu] = report
     except TimeoutError:
         return Finding("driver", "failed", "Calls to the driver hang.", "reboot the node."), None
@@ -142,9 +145,9 @@ def _rival_plugins(plugin_dir: Path) -> Finding:
 
 
 def _is_listening(path: Path) -> bool:
-    with socket.socket(socket.AF_UNIX) as probe:
-        probe.setblocking(False)
-        return path.is_socket() and probe.connect_ex(str(path)) == 0
+    with socket.socket(socket.AF_UNIX) as client:
+        client.setblocking(False)
+        return path.is_socket() and client.connect_ex(str(path)) == 0
 
 
 def _another_has_registered(plugin_dir: Path) -> bool:

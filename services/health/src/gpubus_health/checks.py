@@ -15,19 +15,19 @@ from gpubus_health.policy import ADVICE, GRAVE, Policy, driver_request
 _COUNTER_LAG = timedelta(seconds=60)
 
 
-def judge_reading(record: GpuState, event: Event, reading: Reading, policy: Policy) -> GpuState:
+def judge_reading(state: GpuState, event: Event, reading: Reading, policy: Policy) -> GpuState:
     """Only a change opens a fault, so that an operator's clear stands until something is new."""
-    asked = record.driver_asks
-    if record.reading and record.reading.remap_pending and reading.remap_pending is False:
-        record, asked = faults.outlive(record), 0  # a remap takes effect only at a reset
+    asked = state.driver_asks
+    if state.reading and state.reading.remap_pending and reading.remap_pending is False:
+        state, asked = faults.outlive(state), 0  # a remap takes effect only at a reset
     if reading.recovery_action is not None:
-        record = faults.driver_now_asks(record, reading.recovery_action)
-    before = record.reading or Reading()
-    record = replace(record, faults=tuple(f for f in record.faults if not f.outlived))
+        state = faults.driver_now_asks(state, reading.recovery_action)
+    before = state.reading or Reading()
+    state = replace(state, faults=tuple(f for f in state.faults if not f.outlived))
     if reading.alarm != before.alarm:
-        record = faults.close(record, "vendor_alarm")
+        state = faults.close(state, "vendor_alarm")
 
-    xid_at, read_at = record.memory_xid_at, record.read_at
+    xid_at, read_at = state.memory_xid_at, state.read_at
     explained = xid_at is not None and (
         read_at is None or xid_at >= read_at or event.time - xid_at < _COUNTER_LAG
     )
@@ -35,8 +35,8 @@ def judge_reading(record: GpuState, event: Event, reading: Reading, policy: Poli
     for reason, action, finding in () if policy.disable_all else findings:
         message = f"{finding}. {ADVICE[action]}"
         fault = faults.caused_by(event, reason=reason, action=action, message=message)
-        record = faults.add(record, fault)
-    return replace(record, reading=reading, read_at=event.time)
+        state = faults.add(state, fault)
+    return replace(state, reading=reading, read_at=event.time)
 
 
 def _findings(before: Reading, now: Reading, explained: bool) -> Iterator[tuple[str, Action, str]]:

@@ -1,4 +1,4 @@
-"""Opening and closing the faults in a record."""
+"""Opening and closing the faults in a state."""
 
 from collections.abc import Iterable
 from datetime import datetime, timedelta
@@ -31,16 +31,16 @@ def _gravity(fault: Fault) -> tuple[int, bool]:
     return rank, fault.xid is not None
 
 
-def add(record: GpuState, fault: Fault) -> GpuState:
-    if record.card:
-        fault = _bind(fault, record.card)
-    kept = [old for old in record.faults if not (old.outlived and _same(old, fault))]
+def add(state: GpuState, fault: Fault) -> GpuState:
+    if state.card:
+        fault = _bind(fault, state.card)
+    kept = [old for old in state.faults if not (old.outlived and _same(old, fault))]
     if not any(_same(old, fault) for old in kept):
         kept.append(fault)
     if len(kept) > MAX_FAULTS:
         worst = replace(gravest(kept), reason="xid", gi=None, ci=None, outlived=False)
         kept = [worst, *(old for old in kept if old.reason == "gpu_lost")]
-    return replace(record, faults=tuple(kept))
+    return replace(state, faults=tuple(kept))
 
 
 def _same(one: Fault, other: Fault) -> bool:
@@ -55,37 +55,35 @@ def _bind(fault: Fault, card: Gpu) -> Fault:
     return replace(fault, instances=named)
 
 
-def close(record: GpuState, reason: str) -> GpuState:
-    return replace(record, faults=tuple(f for f in record.faults if f.reason != reason))
+def close(state: GpuState, reason: str) -> GpuState:
+    return replace(state, faults=tuple(f for f in state.faults if f.reason != reason))
 
 
-def outlive(record: GpuState) -> GpuState:
+def outlive(state: GpuState) -> GpuState:
     """After a reboot or a reset, the open faults last only until the start-up checks."""
     return replace(
-        record,
-        faults=tuple(replace(fault, outlived=True) for fault in record.faults),
+        state,
+        faults=tuple(replace(fault, outlived=True) for fault in state.faults),
         reading=None,
         driver_asks=0,
         memory_xid_at=None,
     )
 
 
-def driver_now_asks(record: GpuState, recovery_action: int) -> GpuState:
+def driver_now_asks(state: GpuState, recovery_action: int) -> GpuState:
     if recovery_action:
-        return replace(record, driver_asks=recovery_action)
-    if record.driver_asks in ENDED_BY_RESET:
-        return outlive(record)
-    return replace(
-        close(record, "recovery_action") if record.driver_asks else record, driver_asks=0
-    )
+        return replace(state, driver_asks=recovery_action)
+    if state.driver_asks in ENDED_BY_RESET:
+        return outlive(state)
+    return replace(close(state, "recovery_action") if state.driver_asks else state, driver_asks=0)
 
 
-def redescribe(record: GpuState, card: Gpu, now: datetime) -> GpuState:
+def redescribe(state: GpuState, card: Gpu, now: datetime) -> GpuState:
     """The card answers, so it is not lost. A fault of MIG instances goes when they do."""
     kept = []
-    for fault in close(record, "gpu_lost").faults:
-        is_new = record.card is None or now - fault.time < _NEW_INSTANCE_WINDOW
+    for fault in close(state, "gpu_lost").faults:
+        is_new = state.card is None or now - fault.time < _NEW_INSTANCE_WINDOW
         bound = _bind(fault, card) if is_new and not fault.instances else fault
         if bound.whole_card or bound.reached(card):
             kept.append(bound)
-    return replace(record, card=card, last_seen=now, faults=tuple(kept))
+    return replace(state, card=card, last_seen=now, faults=tuple(kept))

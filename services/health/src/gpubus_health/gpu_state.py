@@ -50,7 +50,7 @@ class GpuState(Message, frozen=True, kw_only=True):
 
     reading: Reading | None = None  # None until the start-up checks
     read_at: datetime | None = None
-    blind: str | None = None
+    unmonitored: str | None = field(default=None, name="blind")  # why a fault would be missed
     driver_asks: int = 0  # the recovery action, by poll or Xid 154
     memory_xid_at: datetime | None = None
 
@@ -58,6 +58,10 @@ class GpuState(Message, frozen=True, kw_only=True):
     hold: Fault | None = None
     strikes: tuple[datetime, ...] = ()
     locked: bool = False  # out until an operator clears it
+
+    @property
+    def blind(self) -> str | None:
+        return self.unmonitored
 
     @property
     def lost(self) -> bool:

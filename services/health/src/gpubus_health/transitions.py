@@ -1,4 +1,4 @@
-"""How each kind of event changes a GPU's record. No I/O, and no clock but the event's."""
+"""How each kind of event changes a GPU's state. No I/O, and no clock but the event's."""
 
 from collections.abc import Callable
 from datetime import timedelta
@@ -41,116 +41,114 @@ class Change(NamedTuple):
 Step = tuple[GpuState, Change | None]
 
 
-def is_next(record: GpuState, event: Event) -> bool:
-    return event.after <= record.judged.get(event.journal, 0) < event.seq
+def is_next(state: GpuState, event: Event) -> bool:
+    return event.after <= state.judged.get(event.journal, 0) < event.seq
 
 
-def step(record: GpuState, event: Event, policy: Policy) -> Step:
+def step(state: GpuState, event: Event, policy: Policy) -> Step:
     """Judges the event that `is_next`."""
-    after = mark_judged(record, event.journal, event.seq)
-    if record.node not in (None, event.node) and event.card is None:
+    after = mark_judged(state, event.journal, event.seq)
+    if state.node not in (None, event.node) and event.card is None:
         return after, None  # from the node that the card has left
-    after = _follow_log(after, event, new_journal=event.journal not in record.judged)
+    after = _follow_log(after, event, new_journal=event.journal not in state.judged)
     if event.source == "kernel_log" and event.log_position <= after.log_floor:
         return after, None
-    after, news = TRANSITIONS[event.kind](after, event, policy)
-    if after.failing and not record.failing:
+    after, change = TRANSITIONS[event.kind](after, event, policy)
+    if after.failing and not state.failing:
         recent = (at for at in after.strikes if event.time - at < STRIKE_WINDOW)
         strikes = (*recent, event.time)[-STRIKES_TO_LOCK:]
         after = replace(after, strikes=strikes, locked=len(strikes) == STRIKES_TO_LOCK)
     elif after.locked and not after.failing:
         message = f"The GPU failed {STRIKES_TO_LOCK} times in 24 hours. {ADVICE['support']}"
-        news = Change("repeated_faults", message, "support")
-        after = _open(after, event, news)
-    return after, news
+        change = Change("repeated_faults", message, "support")
+        after = _open(after, event, change)
+    return after, change
 
 
-def mark_judged(record: GpuState, journal: str, seq: int) -> GpuState:
-    others = [entry for entry in record.judged.items() if entry[0] != journal]
+def mark_judged(state: GpuState, journal: str, seq: int) -> GpuState:
+    others = [entry for entry in state.judged.items() if entry[0] != journal]
     judged = dict([*others, (journal, seq)][-JOURNALS_REMEMBERED:])
-    return replace(record, revision=record.revision + 1, judged=judged)
+    return replace(state, revision=state.revision + 1, judged=judged)
 
 
-def _follow_log(record: GpuState, event: Event, new_journal: bool) -> GpuState:
-    if event.boot != record.boot:
-        return replace(record, log_read=event.log_position, log_floor=-1)
+def _follow_log(state: GpuState, event: Event, new_journal: bool) -> GpuState:
+    if event.boot != state.boot:
+        return replace(state, log_read=event.log_position, log_floor=-1)
     # An agent that starts empty reads the whole log again.
-    floor = record.log_read if new_journal else record.log_floor
-    return replace(record, log_read=max(record.log_read, event.log_position), log_floor=floor)
+    floor = state.log_read if new_journal else state.log_floor
+    return replace(state, log_read=max(state.log_read, event.log_position), log_floor=floor)
 
 
-def _open(record: GpuState, event: Event, news: Change) -> GpuState:
-    return faults.add(record, faults.caused_by(event, **news._asdict()))
+def _open(state: GpuState, event: Event, change: Change) -> GpuState:
+    return faults.add(state, faults.caused_by(event, **change._asdict()))
 
 
-def _xid(record: GpuState, event: Event, policy: Policy) -> Step:
+def _xid(state: GpuState, event: Event, policy: Policy) -> Step:
     if event.xid is None:
-        return record, None
+        return state, None
     action = policy.action(event.xid, event.text, event.recovery_action)
     times = f", {event.count} times" if event.count > 1 else ""
     message = f"Xid {event.xid}{times}: {meaning(event.xid).description}. {ADVICE[action]}"
-    news = Change("xid", message, action, event.xid, given(event.gi), given(event.ci))
+    change = Change("xid", message, action, event.xid, given(event.gi), given(event.ci))
     if event.xid in _MEMORY_XIDS:
-        record = replace(record, memory_xid_at=event.time)
+        state = replace(state, memory_xid_at=event.time)
     if event.xid == RECOVERY_ACTION_CHANGED:
         asked = stated_recovery_action(event.xid, event.text, event.recovery_action)
         if asked is not None:
             # The driver speaks of the whole card, whichever instance the line names.
-            record = faults.driver_now_asks(record, asked)
-            news = news._replace(reason="recovery_action", gi=None, ci=None)
-    return (_open(record, event, news) if action in GRAVE else record), news
+            state = faults.driver_now_asks(state, asked)
+            change = change._replace(reason="recovery_action", gi=None, ci=None)
+    return (_open(state, event, change) if action in GRAVE else state), change
 
 
-def _check(record: GpuState, event: Event, policy: Policy) -> Step:
-    before = record
-    if record.node != event.node and event.card:
+def _check(state: GpuState, event: Event, policy: Policy) -> Step:
+    before = state
+    if state.node != event.node and event.card:
         # Another node's boot id is no evidence of anything.
-        record = replace(record, node=event.node, arrived=event.time, first_slot=event.card.pci)
-    elif record.boot != event.boot:
-        record = faults.outlive(record)
-    record = replace(record, boot=event.boot, blind=event.blind)
+        state = replace(state, node=event.node, arrived=event.time, first_slot=event.card.pci)
+    elif state.boot != event.boot:
+        state = faults.outlive(state)
+    state = replace(state, boot=event.boot, unmonitored=event.unmonitored)
     if event.card:
-        record = faults.redescribe(record, event.card, event.time)
+        state = faults.redescribe(state, event.card, event.time)
     if event.reading is not None:
-        record = judge_reading(record, event, event.reading, policy)
+        state = judge_reading(state, event, event.reading, policy)
 
-    if opened := [fault for fault in record.faults if fault.event_id == event.id]:
+    if opened := [fault for fault in state.faults if fault.event_id == event.id]:
         worst = faults.gravest(opened)
-        return record, Change(worst.reason, worst.message, worst.action)
-    if before.failing and not record.failing:
-        return record, Change("recovered", "The fault is gone, and the GPU passes its checks.")
-    return record, None
+        return state, Change(worst.reason, worst.message, worst.action)
+    if before.failing and not state.failing:
+        return state, Change("recovered", "The fault is gone, and the GPU passes its checks.")
+    return state, None
 
 
-def _reset(record: GpuState, event: Event, _: Policy) -> Step:
-    news = Change("reset", f"The GPU was reset: {event.text}.") if record.failing else None
-    return replace(faults.outlive(record), log_floor=record.log_read), news
+def _reset(state: GpuState, event: Event, _: Policy) -> Step:
+    change = Change("reset", f"The GPU was reset: {event.text}.") if state.failing else None
+    return replace(faults.outlive(state), log_floor=state.log_read), change
 
 
-def _gone(record: GpuState, event: Event, _: Policy) -> Step:
-    if record.lost or record.node is None:
-        return record, None
+def _gone(state: GpuState, event: Event, _: Policy) -> Step:
+    if state.lost or state.node is None:
+        return state, None
     message = (
         "The GPU has vanished or no longer answers. Reboot the node; "
         "if the card was removed on purpose, run `gpubus clear`."
     )
-    news = Change("gpu_lost", message, "reboot_node")
-    return _open(record, event, news), news
+    change = Change("gpu_lost", message, "reboot_node")
+    return _open(state, event, change), change
 
 
-def _hold(record: GpuState, event: Event, _: Policy) -> Step:
+def _hold(state: GpuState, event: Event, _: Policy) -> Step:
     message = f"Held by an operator: {event.text.rstrip('.')}. `gpubus clear` ends the hold."
-    news = Change("held", message, "clear")
-    return replace(record, hold=faults.caused_by(event, **news._asdict())), news
+    change = Change("held", message, "clear")
+    return replace(state, hold=faults.caused_by(event, **change._asdict())), change
 
 
-def _clear(record: GpuState, event: Event, _: Policy) -> Step:
-    node = None if record.lost else record.node
-    record = replace(
-        record, node=node, faults=(), hold=None, locked=False, log_floor=record.log_read
-    )
+def _clear(state: GpuState, event: Event, _: Policy) -> Step:
+    node = None if state.lost else state.node
+    state = replace(state, node=node, faults=(), hold=None, locked=False, log_floor=state.log_read)
     why = f": {event.text.rstrip('.')}" if event.text else ""
-    return record, Change("cleared", f"Cleared by an operator{why}.")
+    return state, Change("cleared", f"Cleared by an operator{why}.")
 
 
 TRANSITIONS: dict[EventKind, Callable[[GpuState, Event, Policy], Step]] = {

@@ -1,4 +1,4 @@
-"""From a GPU's record to the state of each of its logical devices."""
+"""From a GPU's state to the state of each of its logical devices."""
 
 from collections.abc import Iterator
 from datetime import datetime
@@ -26,36 +26,38 @@ class UnknownCause(NamedTuple):
 CATCHING_UP = UnknownCause("catching_up", "Health has not judged all of this GPU's events yet.")
 
 
-def standing(record: GpuState, doubt: UnknownCause | None, now: datetime) -> Groups:
-    """The devices, grouped by the gravest thing that holds for each."""
-    card = record.card
+def standing(state: GpuState, unknown: UnknownCause | None, now: datetime) -> Groups:
+    """The devices, grouped by the gravest thing that is true of each."""
+    card = state.card
     if card is None or not card.devices:
         return ()
-    if doubt is None and record.blind:
-        doubt = UnknownCause("unmonitored", f"Faults would go unseen: {record.blind}.")
-    if not (record.faults or record.hold):
-        return (_sound(record, doubt, now, tuple([device.id for device in card.devices])),)
+    if unknown is None and state.unmonitored:
+        unknown = UnknownCause("unmonitored", f"Faults would go unseen: {state.unmonitored}.")
+    if not (state.faults or state.hold):
+        return (_without_fault(state, unknown, now, tuple([device.id for device in card.devices])),)
     causes: dict[str, Fault] = {}
-    for fault in (*record.faults, record.hold) if record.hold else record.faults:
+    for fault in (*state.faults, state.hold) if state.hold else state.faults:
         for device in fault.reached(card):
             causes[device.id] = gravest((causes.get(device.id, fault), fault))
     members: dict[Fault | None, list[str]] = {}
     for device in card.devices:
         members.setdefault(causes.get(device.id), []).append(device.id)
     return tuple(
-        _failed(record, cause, tuple(ids)) if cause else _sound(record, doubt, now, tuple(ids))
+        _failed(state, cause, tuple(ids))
+        if cause
+        else _without_fault(state, unknown, now, tuple(ids))
         for cause, ids in members.items()
     )
 
 
-def _failed(record: GpuState, fault: Fault, devices: tuple[str, ...]) -> DeviceGroup:
+def _failed(state: GpuState, fault: Fault, devices: tuple[str, ...]) -> DeviceGroup:
     message = fault.message
-    if record.locked and fault.reason != "repeated_faults":
+    if state.locked and fault.reason != "repeated_faults":
         message += " After repeated failures, it stays out until `gpubus clear`."
-    if record.hold and fault is not record.hold:
-        message += f" {record.hold.message}"
+    if state.hold and fault is not state.hold:
+        message += f" {state.hold.message}"
     return DeviceGroup(
-        gpu=record.gpu,
+        gpu=state.gpu,
         devices=devices,
         state="unhealthy",
         xid=fault.xid,
@@ -67,50 +69,52 @@ def _failed(record: GpuState, fault: Fault, devices: tuple[str, ...]) -> DeviceG
     )
 
 
-def _sound(
-    record: GpuState, doubt: UnknownCause | None, now: datetime, devices: tuple[str, ...]
+def _without_fault(
+    state: GpuState, unknown: UnknownCause | None, now: datetime, devices: tuple[str, ...]
 ) -> DeviceGroup:
     return DeviceGroup(
-        gpu=record.gpu,
+        gpu=state.gpu,
         devices=devices,
-        state="unknown" if doubt else "healthy",
+        state="unknown" if unknown else "healthy",
         action="none",
-        reason=doubt.reason if doubt else "ok",
-        message=doubt.message if doubt else "In service.",
+        reason=unknown.reason if unknown else "ok",
+        message=unknown.message if unknown else "In service.",
         time=now,
     )
 
 
-def told(record: GpuState, groups: Groups, event: Event, news: Change) -> Iterator[DeviceGroup]:
+def told(state: GpuState, groups: Groups, event: Event, change: Change) -> Iterator[DeviceGroup]:
     """The messages for the devices that an event reaches."""
     reached = None
-    if record.card and (news.gi is not None or news.ci is not None):
-        reached = {d.id for d in record.card.devices if reaches(news.gi, news.ci, d)}
+    if state.card and (change.gi is not None or change.ci is not None):
+        reached = {d.id for d in state.card.devices if reaches(change.gi, change.ci, d)}
     for group in groups:
         devices = group.devices
         if reached is not None and not (devices := tuple(d for d in devices if d in reached)):
             continue
         if group.state == "healthy":
-            group = replace(group, action=news.action, reason=news.reason, message=news.message)
-        elif group.event_id != event.id and not group.message.startswith(news.message):
+            group = replace(
+                group, action=change.action, reason=change.reason, message=change.message
+            )
+        elif group.event_id != event.id and not group.message.startswith(change.message):
             # A mild event must not hide why the device is out, nor what to do about it.
-            group = replace(group, message=f"{group.message} Also: {news.summary}")
-        yield replace(group, devices=devices, xid=news.xid, event_id=event.id, time=event.time)
+            group = replace(group, message=f"{group.message} Also: {change.summary}")
+        yield replace(group, devices=devices, xid=change.xid, event_id=event.id, time=event.time)
 
 
-def _gist(group: DeviceGroup) -> tuple[object, ...]:
+def _verdict(group: DeviceGroup) -> tuple[object, ...]:
     return group.state, group.xid, group.action, group.reason, group.message
 
 
 def same(before: Groups, after: Groups) -> bool:
-    return [(g.devices, _gist(g)) for g in before] == [(g.devices, _gist(g)) for g in after]
+    return [(g.devices, _verdict(g)) for g in before] == [(g.devices, _verdict(g)) for g in after]
 
 
 def changed(before: Groups, after: Groups, already_told: set[str]) -> Iterator[DeviceGroup]:
-    old = {device: _gist(group) for group in before for device in group.devices}
+    old = {device: _verdict(group) for group in before for device in group.devices}
     for group in after:
-        gist = _gist(group)
-        if ids := [d for d in group.devices if old.get(d) != gist and d not in already_told]:
+        verdict = _verdict(group)
+        if ids := [d for d in group.devices if old.get(d) != verdict and d not in already_told]:
             yield replace(group, devices=tuple(ids))
 
 
@@ -130,19 +134,19 @@ def removed(before: Groups, after: Groups, now: datetime) -> Iterator[DeviceGrou
             )
 
 
-def judgement(event: Event, news: Change, messages: Groups) -> Judgement:
+def judgement(event: Event, change: Change, messages: Groups) -> Judgement:
     states = {group.state for group in messages}
     return Judgement(
         node=event.node,
         gpu=event.gpu,
         devices=tuple(device for group in messages for device in group.devices),
         state="unhealthy" if "unhealthy" in states else min(states, default="unknown"),
-        xid=news.xid,
-        gi=news.gi,
-        ci=news.ci,
-        action=news.action,
-        reason=news.reason,
-        message=news.message,
+        xid=change.xid,
+        gi=change.gi,
+        ci=change.ci,
+        action=change.action,
+        reason=change.reason,
+        message=change.message,
         detail=event.text if event.kind == "xid" else "",
         event_id=event.id,
         time=event.time,

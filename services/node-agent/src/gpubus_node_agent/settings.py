@@ -82,7 +82,9 @@ class AgentSettings(Settings, frozen=True, kw_only=True):
     fleet: Annotated[Path | None, about("Simulate this file's nodes, or just --node.")] = None
     state_dir: Annotated[
         Path | None,
-        about("Holds the journal. Default: /var/lib/gpubus for root; none for a simulation."),
+        about(
+            "Where the journal is kept. Default: /var/lib/gpubus for root; none for a simulation."
+        ),
     ] = None
     heartbeat_seconds: Annotated[float, about("Time between heartbeats.", gt=0, le=3600)] = 5
     ascend_chips: AscendChips = None

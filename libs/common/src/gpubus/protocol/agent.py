@@ -9,7 +9,7 @@ back in its `Hello`. Health judges nothing from a node before that.
 from datetime import datetime
 from typing import Annotated, Literal
 
-from msgspec import Meta, Raw, Struct
+from msgspec import Meta, Raw, Struct, field
 
 from gpubus.model.devices import Gpu
 from gpubus.protocol.messages import Message
@@ -64,7 +64,11 @@ class Event(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     # check
     card: Gpu | None = None
     reading: Reading | None = None
-    blind: str | None = None  # why the agent would miss a fault
+    unmonitored: str | None = field(default=None, name="blind")  # why a fault would be missed
+
+    @property
+    def blind(self) -> str | None:
+        return self.unmonitored
 
 
 class Progress(Struct, frozen=True, kw_only=True, gc=False):

@@ -1,6 +1,6 @@
 """What the agent needs of a vendor's driver library.
 
-A backend lives in the probe process. Its calls may block for ever: each card has a thread of its
+A backend lives in the worker process. Its calls may block for ever: each card has a thread of its
 own, and so has `wait`. Nothing is closed, since the process ends instead.
 """
 
@@ -33,8 +33,8 @@ class PolledGpu(Struct, frozen=True, kw_only=True):
     device_nodes: dict[str, tuple[str, ...]]
     # Counts that only grow until the card is reset.
     since_reset: dict[str, int] = {}
-    blind: str | None = None  # why faults on this card would be missed
-    deaf: str | None = None  # why `wait` hears nothing of it; the kernel log can make up for that
+    unmonitored: str | None = None  # why faults on this card would be missed
+    no_events: str | None = None  # why `wait` reports nothing; the kernel log can make up for that
 
 
 class Xid(Struct, frozen=True, tag=True):

@@ -21,12 +21,17 @@ from gpubus_node_agent.driver.base import (
 
 LIBRARY = "libnvidia-ml.so.1"
 _LIBRARY_FOLDERS = ("usr/lib64", "usr/lib/*-linux-gnu", "usr/lib", "lib64", "lib/*-linux-gnu")
-_NOT_GIVEN = 0xFFFFFFFF
-_RECOVERY_ACTION_FIELD = 230
-_XID_EVENT = 0x8
-# These carry no data, and only prompt a poll: double-bit ECC error, MIG change, row remap and its
-# failure, GPU unavailable, recovery action.
-_POLL_EVENTS = 0x2 | 0x100 | 0x400 | 0x800 | 0x4000 | 0x8000
+_XID_EVENT = pynvml.nvmlEventTypeXidCriticalError
+# These carry no data, and only prompt a poll.
+_POLL_EVENTS = (
+    pynvml.nvmlEventTypeDoubleBitEccError
+    | pynvml.nvmlEventMigConfigChange
+    | pynvml.nvmlEventTypeDramRetirementEvent
+    | pynvml.nvmlEventTypeDramRetirementFailure
+    | pynvml.nvmlEventTypeGpuUnavailableError
+    | pynvml.nvmlEventTypeGpuRecoveryAction
+)
+_MAX_XID = 2**32 - 1
 _ARCHITECTURES = {
     value: name.removeprefix("NVML_DEVICE_ARCH_").title()
     for name, value in vars(pynvml).items()
@@ -53,7 +58,7 @@ class NvmlBackend:
         self._capabilities = capabilities
         self._handles: dict[str, Any] = {}
         self._uuids: dict[int | None, str] = {}  # by address: handles never compare equal
-        self._deaf: dict[str, str] = {}
+        self._no_events: dict[str, str] = {}
         self._linked: dict[tuple[str, str], bool] = {}
 
     def open(self) -> str:
@@ -90,12 +95,12 @@ class NvmlBackend:
             supported = pynvml.nvmlDeviceGetSupportedEventTypes(handle)
             wanted = _XID_EVENT | supported & _POLL_EVENTS
             pynvml.nvmlDeviceRegisterEvents(handle, wanted, self._events)
-            self._deaf.pop(uuid, None)
+            self._no_events.pop(uuid, None)
         except pynvml.NVMLError as error:
-            self._deaf[uuid] = f"NVML sends no Xid events for this GPU ({error})"
+            self._no_events[uuid] = f"NVML sends no Xid events for this GPU ({error})"
 
     def poll(self, uuid: str) -> PolledGpu:
-        if uuid in self._deaf:
+        if uuid in self._no_events:
             self._register(uuid)
         try:
             with _translated("reading the GPU"):
@@ -108,12 +113,12 @@ class NvmlBackend:
     def _poll(self, uuid: str, handle: Any) -> PolledGpu:
         pci = pynvml.nvmlDeviceGetPciInfo(handle)
         on_mig = (_optional(pynvml.nvmlDeviceGetMigMode, handle) or [0])[0]
-        blind = memory = None
+        unmonitored = memory = None
         try:
             memory = _optional(pynvml.nvmlDeviceGetMemoryInfo, handle)
         except pynvml.NVMLError_NoPermission:
             # NVML gives no other sign: it just withholds the instances' events.
-            blind = _NO_MIG_RIGHTS if on_mig else None
+            unmonitored = _NO_MIG_RIGHTS if on_mig else None
         numa = _optional(pynvml.nvmlDeviceGetNumaNodeId, handle)
         gpu = Gpu(
             uuid=uuid,
@@ -134,8 +139,8 @@ class NvmlBackend:
                 gpu, _optional(pynvml.nvmlDeviceGetMinorNumber, handle)
             ),
             since_reset=_since_reset(handle, reading),
-            blind=blind,
-            deaf=self._deaf.get(uuid),
+            unmonitored=unmonitored,
+            no_events=self._no_events.get(uuid),
         )
 
     def _is_linked(self, uuid: str, peer: str) -> bool:
@@ -168,8 +173,8 @@ class NvmlBackend:
         if uuid is None or event.eventType != _XID_EVENT:
             return uuid
         ids = (event.gpuInstanceId, event.computeInstanceId)
-        gi, ci = (None if value == _NOT_GIVEN else value for value in ids)
-        return Xid(uuid, min(event.eventData, _NOT_GIVEN), gi, ci)
+        gi, ci = (None if value == pynvml.NVML_GPU_INSTANCE_ID_ANY else value for value in ids)
+        return Xid(uuid, min(event.eventData, _MAX_XID), gi, ci)
 
 
 @contextmanager
@@ -220,7 +225,9 @@ def _mig_instances(parent: Any) -> Iterator[MigInstance]:
 
 
 def _reading(handle: Any) -> Reading:
-    fields = _counter(pynvml.nvmlDeviceGetFieldValues, handle, [_RECOVERY_ACTION_FIELD])
+    fields = _counter(
+        pynvml.nvmlDeviceGetFieldValues, handle, [pynvml.NVML_FI_DEV_GET_GPU_RECOVERY_ACTION]
+    )
     has_action = fields is not None and fields[0].nvmlReturn == pynvml.NVML_SUCCESS
     rows = _counter(pynvml.nvmlDeviceGetRemappedRows, handle)
     return Reading(

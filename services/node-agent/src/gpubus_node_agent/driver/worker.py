@@ -1,4 +1,4 @@
-"""The process that holds the driver's handles: `python -m gpubus_node_agent.driver.worker OPTIONS`.
+"""The process that has the driver open: `python -m gpubus_node_agent.driver.worker OPTIONS`.
 
 A driver call can hang for ever, open handles block a reset, and an upgraded driver needs its new
 library. Ending this process answers all three. It reads requests from standard input and writes
@@ -85,9 +85,9 @@ class _Worker:
         self._wake: dict[str, threading.Event] = {}  # for each card that is being polled
         self._requests: dict[str, int] = {}
         self._attaching: dict[int, threading.Thread] = {}
-        self._complaints: dict[int, str] = {}
+        self._attach_errors: dict[int, str] = {}
         self._surveyed = threading.Event()
-        self._deaf: str | None = None
+        self._wait_problem: str | None = None
         self._last_wait = time.monotonic()
 
     def run(self) -> NoReturn:
@@ -110,7 +110,9 @@ class _Worker:
             except Exception as error:
                 expected = isinstance(error, BackendError | UserError)
                 with suppress(OSError):
-                    self._send(NoDriver(str(error) if expected else f"the probe failed: {error!r}"))
+                    self._send(
+                        NoDriver(str(error) if expected else f"the worker failed: {error!r}")
+                    )
                 os._exit(1)
 
         thread = threading.Thread(target=guarded, daemon=True)
@@ -148,8 +150,8 @@ class _Worker:
             raise
         except BackendError as error:
             # It has no name, so it stays out of the inventory until it answers.
-            if self._complaints.get(index) != str(error):
-                self._complaints[index] = str(error)
+            if self._attach_errors.get(index) != str(error):
+                self._attach_errors[index] = str(error)
                 self._send(Unopened(str(error)))
             return
         wake = threading.Event()
@@ -168,7 +170,7 @@ class _Worker:
                 if last and _counters(card) != _counters(last):
                     time.sleep(_COUNTER_SETTLE_SECONDS)
                 last = card
-                self._send(Polled(gpu, request, self._with_deafness(card)))
+                self._send(Polled(gpu, request, self._with_wait_problem(card)))
             except DriverUnavailableError:
                 raise
             except CardLostError:
@@ -181,30 +183,32 @@ class _Worker:
             time.sleep(_POLL_GAP_SECONDS)
             wake.wait(pause)
 
-    def _with_deafness(self, card: PolledGpu) -> PolledGpu:
+    def _with_wait_problem(self, card: PolledGpu) -> PolledGpu:
         stuck = time.monotonic() - self._last_wait > self._options.hang_seconds + 2 * _WAIT_SECONDS
-        deaf = card.deaf or ("the wait for driver events hangs" if stuck else self._deaf)
-        return msgspec.structs.replace(card, deaf=deaf)
+        why = card.no_events or (
+            "the wait for driver events hangs" if stuck else self._wait_problem
+        )
+        return msgspec.structs.replace(card, no_events=why)
 
     def _wait(self) -> NoReturn:
         errors = 0
         while True:
             self._last_wait = time.monotonic()
             try:
-                heard = self._backend.wait(_WAIT_SECONDS)
+                event = self._backend.wait(_WAIT_SECONDS)
             except DriverUnavailableError:
                 raise
             except BackendError as error:
                 errors += 1
-                self._deaf = str(error) if errors > _WAIT_ERRORS_TOLERATED else None
+                self._wait_problem = str(error) if errors > _WAIT_ERRORS_TOLERATED else None
                 self._poll_soon(*self._wake)  # "GPU is lost" does not say which.
                 time.sleep(min(_RETRY_SECONDS, 0.05 * 2 ** min(errors, 10)))
                 continue
-            errors, self._deaf = 0, None
-            if isinstance(heard, Xid):
-                self._send(heard)
-            elif heard:
-                self._poll_soon(heard)
+            errors, self._wait_problem = 0, None
+            if isinstance(event, Xid):
+                self._send(event)
+            elif event:
+                self._poll_soon(event)
 
 
 def _counters(card: PolledGpu) -> tuple[object, ...]:

@@ -1,4 +1,4 @@
-"""The agent's end of the probe process."""
+"""The agent's end of the worker process."""
 
 import asyncio
 import sys
@@ -64,7 +64,7 @@ class WorkerClient:
 
     async def _read(self) -> Report:
         line = await self._output.readline()
-        report: Report = _decode(line) if line.endswith(b"\n") else NoDriver("the probe died")
+        report: Report = _decode(line) if line.endswith(b"\n") else NoDriver("the worker died")
         return report
 
 

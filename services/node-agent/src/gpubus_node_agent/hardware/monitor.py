@@ -1,4 +1,4 @@
-"""Turns the probe's reports and the kernel log's entries into a node's events and inventory."""
+"""Turns the worker's reports and the kernel log's entries into a node's events and inventory."""
 
 import time
 from collections.abc import Callable, Iterable
@@ -12,7 +12,7 @@ from gpubus.protocol.agent import Reading, Source
 from gpubus.protocol.messages import encode
 from gpubus_node_agent.driver.base import PolledGpu, Xid
 from gpubus_node_agent.driver.worker import Polled
-from gpubus_node_agent.hardware.xid_duplicates import Fault
+from gpubus_node_agent.hardware.xid_duplicates import XidKey
 from gpubus_node_agent.hardware.xid_feed import XidFeed
 from gpubus_node_agent.kernel_log.parser import Entry
 from gpubus_node_agent.node import Node
@@ -59,24 +59,24 @@ class Monitor:
         self._checked: dict[str, tuple[Gpu | None, Reading | None, str | None]] = {}
         self._no_driver: str | None = None
         self._saved_at = 0.0
-        self.cards: dict[str, PolledGpu] = {}  # as the running probe last saw them
+        self.cards: dict[str, PolledGpu] = {}  # as the running worker last saw them
         saved = journal.named(node.name).get("hardware")
-        memory = msgspec.json.decode(saved, type=MonitorState) if saved else MonitorState(boot=boot)
-        if memory.boot != boot:
-            memory = MonitorState(boot=boot, present=memory.present, slots=memory.slots)
-        self.memory = memory
-        node.outbox.log_position = memory.log_position
+        state = msgspec.json.decode(saved, type=MonitorState) if saved else MonitorState(boot=boot)
+        if state.boot != boot:
+            state = MonitorState(boot=boot, present=state.present, slots=state.slots)
+        self.state = state
+        node.outbox.log_position = state.log_position
 
     def save(self) -> None:
-        if not self._xids.holding:
-            self.memory.log_position = self._node.outbox.log_position
-        self._journal.put(self._node.name, "hardware", encode(self.memory))
+        if not self._xids.has_delayed:
+            self.state.log_position = self._node.outbox.log_position
+        self._journal.put(self._node.name, "hardware", encode(self.state))
         self._saved_at = time.monotonic()
 
     def begin(self, driver_version: str, polls: list[Polled], missed: LogEntries) -> None:
-        """A probe has started. `missed` is what was logged before it did."""
+        """A worker has started. `missed` is what was logged before it did."""
         self._no_driver = None
-        self.memory.driver_version = driver_version
+        self.state.driver_version = driver_version
         self._checked.clear()
         answering = {poll.gpu for poll in polls if not poll.lost}
         for poll in polls:
@@ -86,9 +86,11 @@ class Monitor:
         # lines, and tell whether a card has been reset since.
         if missed := list(missed):
             for uuid, card in self.cards.items():
-                self._check(uuid, self._sharing.with_devices(card.gpu), None, self._blindness(card))
+                self._check(
+                    uuid, self._sharing.with_devices(card.gpu), None, self._why_unmonitored(card)
+                )
             self._read(missed)
-        for gpu in {*self._node.outbox.gpus, *self.memory.present} - answering:
+        for gpu in {*self._node.outbox.gpus, *self.state.present} - answering:
             self._lose(gpu)
         for poll in polls:
             if not poll.lost:
@@ -98,10 +100,10 @@ class Monitor:
         self._publish()
 
     def end(self, why: str) -> None:
-        """No probe runs. The inventory stays as it was, but nobody watches it."""
+        """No worker runs. The inventory stays as it was, but nobody watches it."""
         self._no_driver = why
         self.cards.clear()
-        for gpu in {*self._node.outbox.gpus, *self.memory.present}:
+        for gpu in {*self._node.outbox.gpus, *self.state.present}:
             self._xids.flush(gpu)
             self._check(gpu, None, None, why)
         self._xids.recovery_actions.clear()
@@ -119,8 +121,8 @@ class Monitor:
         elif time.monotonic() - self._saved_at > _SAVE_COUNTERS_SECONDS:
             self.save()
 
-    def on_xid(self, heard: Xid) -> None:
-        self._xids.add(self._fault(heard.gpu, heard.xid, heard.gi, heard.ci), "driver")
+    def on_xid(self, xid: Xid) -> None:
+        self._xids.add(self._xid_key(xid.gpu, xid.xid, xid.gi, xid.ci), "driver")
 
     def on_log(self, entries: LogEntries) -> None:
         position = self._node.outbox.log_position
@@ -138,15 +140,15 @@ class Monitor:
             self._lose(gpu)
 
     def _take(self, card: PolledGpu) -> bool:
-        """Returns whether there is news to save and publish."""
-        uuid, memory = card.gpu.uuid, self.memory
-        before = memory.since_reset.get(uuid, {})
+        """Returns whether there is anything new to save and publish."""
+        uuid, state = card.gpu.uuid, self.state
+        before = state.since_reset.get(uuid, {})
         restarted = [name for name, n in card.since_reset.items() if n < before.get(name, 0)]
         if restarted:
             self._reset(uuid, f"its {restarted[0]} counter has started again")
-        gpu, known = self._sharing.with_devices(card.gpu), memory.present.get(uuid)
-        self.cards[uuid], memory.present[uuid], memory.slots[gpu.pci] = card, gpu, uuid
-        memory.since_reset[uuid] = card.since_reset
+        gpu, known = self._sharing.with_devices(card.gpu), state.present.get(uuid)
+        self.cards[uuid], state.present[uuid], state.slots[gpu.pci] = card, gpu, uuid
+        state.since_reset[uuid] = card.since_reset
         self._xids.recovery_actions[uuid] = card.reading.recovery_action
         return gpu != known or bool(restarted) or before.keys() != card.since_reset.keys()
 
@@ -159,37 +161,37 @@ class Monitor:
         if card := poll.card:
             self._xids.polled(poll.gpu, poll.request, card.reading.recovery_action)
             self._check(
-                poll.gpu, self.memory.present[poll.gpu], card.reading, self._blindness(card)
+                poll.gpu, self.state.present[poll.gpu], card.reading, self._why_unmonitored(card)
             )
         else:
             self._check(poll.gpu, None, None, poll.error)
 
-    def _blindness(self, card: PolledGpu) -> str | None:
-        if card.deaf and not self._has_log:
-            return card.blind or f"{card.deaf}, and the kernel log cannot be read"
-        return card.blind
+    def _why_unmonitored(self, card: PolledGpu) -> str | None:
+        if card.no_events and not self._has_log:
+            return card.unmonitored or f"{card.no_events}, and the kernel log cannot be read"
+        return card.unmonitored
 
     def _check(
-        self, gpu: str, card: Gpu | None, reading: Reading | None, blind: str | None
+        self, gpu: str, card: Gpu | None, reading: Reading | None, unmonitored: str | None
     ) -> None:
-        if self._checked.get(gpu) != (card, reading, blind):
-            self._checked[gpu] = card, reading, blind
-            self._node.record(gpu, "check", card=card, reading=reading, blind=blind)
-            if blind:
-                log.warning("GPU is not monitored", gpu=gpu, cause=blind)
+        if self._checked.get(gpu) != (card, reading, unmonitored):
+            self._checked[gpu] = card, reading, unmonitored
+            self._node.record(gpu, "check", card=card, reading=reading, unmonitored=unmonitored)
+            if unmonitored:
+                log.warning("GPU is not monitored", gpu=gpu, cause=unmonitored)
 
     def _lose(self, gpu: str) -> None:
-        for known in (self.cards, self.memory.present, self._checked):
+        for known in (self.cards, self.state.present, self._checked):
             known.pop(gpu, None)
         self._node.record(gpu, "gone")
 
     def _publish(self) -> None:
         self.save()
-        gpus = tuple(sorted(self.memory.present.values(), key=lambda gpu: gpu.pci))
-        self._node.set_gpus(gpus, self.memory.driver_version)
+        gpus = tuple(sorted(self.state.present.values(), key=lambda gpu: gpu.pci))
+        self._node.set_gpus(gpus, self.state.driver_version)
 
-    def _fault(self, gpu: str, xid: int, gi: int | None, ci: int | None) -> Fault:
-        known = self.memory.present.get(gpu)
+    def _xid_key(self, gpu: str, xid: int, gi: int | None, ci: int | None) -> XidKey:
+        known = self.state.present.get(gpu)
         off_mig = known is not None and known.mig is None
         return (gpu, xid, None, None) if off_mig else (gpu, xid, gi, ci)
 
@@ -197,7 +199,7 @@ class Monitor:
         logged_slots: dict[str, str] = {}  # An old line may be of a card since swapped.
         for position, entry in entries:
             self._node.outbox.log_position = position
-            gpu = logged_slots.get(entry.pci) or self.memory.slots.get(entry.pci)
+            gpu = logged_slots.get(entry.pci) or self.state.slots.get(entry.pci)
             if entry.kind == "uuid":
                 logged_slots[entry.pci] = entry.text
             elif entry.kind == "driver_loaded":
@@ -215,6 +217,6 @@ class Monitor:
     def _on_logged_xid(self, gpu: str, entry: Entry) -> None:
         if self._no_driver:
             # Should its counters start again, nothing tells whether before this Xid or after.
-            self.memory.since_reset.pop(gpu, None)
-        fault = self._fault(gpu, entry.code, entry.gi, entry.ci)
-        self._xids.add(fault, "log" if entry.kind == "xid" else "log_words", entry.text)
+            self.state.since_reset.pop(gpu, None)
+        key = self._xid_key(gpu, entry.code, entry.gi, entry.ci)
+        self._xids.add(key, "log" if entry.kind == "xid" else "log_words", entry.text)

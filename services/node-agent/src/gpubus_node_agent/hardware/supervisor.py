@@ -1,4 +1,4 @@
-"""A node's real cards: keeps a probe running, and the kernel log read, unless paused."""
+"""A node's real cards: keeps a worker running, and the kernel log read, unless paused."""
 
 import asyncio
 import time
@@ -36,8 +36,8 @@ class RealHardware:
         self._node = node
         self._settings = settings.hardware
         self._ascend_chips = settings.ascend_chips
-        self._probe: WorkerClient | None = None  # once it has surveyed the cards
-        self._holds_driver = False
+        self._worker: WorkerClient | None = None  # once it has surveyed the cards
+        self._driver_open = False
         self._changed = Signal()
         # At the start and in a pause the log waits, so that its lines are judged after whatever
         # evidence of a reset the next survey finds.
@@ -51,13 +51,13 @@ class RealHardware:
             log.warning("faults during the agent's downtime will be missed", cause=str(error))
         self._monitor = Monitor(node, journal, boot, sharing, self._poll_now, bool(self._log))
         if self._log:
-            self._log.position = self._monitor.memory.log_position
-        self._paused_by = {OPERATOR} if self._monitor.memory.paused else set()
+            self._log.position = self._monitor.state.log_position
+        self._paused_by = {OPERATOR} if self._monitor.state.paused else set()
 
     async def run(self) -> None:
-        await together(self._keep_probing(), self._follow_log())
+        await together(self._keep_worker_running(), self._follow_log())
 
-    async def _keep_probing(self) -> NoReturn:
+    async def _keep_worker_running(self) -> NoReturn:
         failures = 0
         while True:
             if self._paused_by:
@@ -74,14 +74,14 @@ class RealHardware:
 
     async def pause(self, by: str, paused: bool) -> None:
         self._paused_by = self._paused_by | {by} if paused else self._paused_by - {by}
-        self._monitor.memory.paused = OPERATOR in self._paused_by
+        self._monitor.state.paused = OPERATOR in self._paused_by
         self._monitor.save()
         self._changed.notify()
         try:
             async with asyncio.timeout(_RELEASE_SECONDS):
-                await self._changed.until(lambda: not (self._paused_by and self._holds_driver))
+                await self._changed.until(lambda: not (self._paused_by and self._driver_open))
         except TimeoutError:
-            raise UserError("the probe is stuck inside the driver; reboot the node") from None
+            raise UserError("the worker is stuck inside the driver; reboot the node") from None
 
     def before_clear(self, gpu: str) -> None:
         self._monitor.on_log(self._take_log())
@@ -91,14 +91,14 @@ class RealHardware:
         self._monitor.account_for(gpu)
 
     def device_nodes(self, uuid: str) -> list[str]:
-        for card in self._monitor.cards.values() if self._probe else ():
+        for card in self._monitor.cards.values() if self._worker else ():
             if uuid in card.device_nodes:
                 return list(card.device_nodes[uuid])
-        why = "the driver lists none" if self._probe else "the agent is paused or has no driver"
+        why = "the driver lists none" if self._worker else "the agent is paused or has no driver"
         raise UserError(f"no device node for {uuid}: {why}")
 
     def _poll_now(self, gpu: str) -> int:
-        return self._probe.poll_now(gpu) if self._probe and gpu in self._polled_at else 0
+        return self._worker.poll_now(gpu) if self._worker and gpu in self._polled_at else 0
 
     def _take_log(self) -> list[tuple[int, Entry]]:
         entries, self._missed = self._missed, []
@@ -111,7 +111,7 @@ class RealHardware:
         self._changed.notify()
 
     async def _watch(self) -> None:
-        """Returns when a probe has failed and ended."""
+        """Returns when a worker has failed and ended."""
         settings = self._settings
         self._missed = [] if self._log_live else self._take_log()
         options = Options(
@@ -121,19 +121,19 @@ class RealHardware:
             poll_seconds=settings.poll_seconds,
             hang_seconds=settings.hang_seconds,
         )
-        self._holds_driver = True
+        self._driver_open = True
         try:
-            async with start_worker(options) as probe:
+            async with start_worker(options) as worker:
                 try:
-                    await self._survey(probe)
-                    await together(self._follow_probe(probe), self._watchdog())
+                    await self._survey(worker)
+                    await together(self._follow_worker(worker), self._watchdog())
                 except DriverUnavailableError as error:
-                    # Inside the block, since a probe that is stuck in the kernel never ends.
+                    # Inside the block, since a worker that is stuck in the kernel never ends.
                     self._lose_driver(str(error))
                 finally:
-                    self._probe = None
+                    self._worker = None
         finally:
-            self._holds_driver = False
+            self._driver_open = False
             self._changed.notify()
 
     def _lose_driver(self, why: str) -> None:
@@ -142,14 +142,14 @@ class RealHardware:
                 f"no GPU driver: {why}. Install the driver and give the agent access to it, "
                 "or simulate GPUs with --fleet FILE"
             )
-        self._probe = None
+        self._worker = None
         self._monitor.end(why)
         self._set_log_live(True)
 
-    async def _survey(self, probe: WorkerClient) -> None:
+    async def _survey(self, worker: WorkerClient) -> None:
         try:
             async with asyncio.timeout(30 + 2 * self._settings.hang_seconds):
-                survey = await probe.receive()
+                survey = await worker.receive()
         except TimeoutError:
             raise DriverUnavailableError("the driver hangs when it is opened") from None
         assert isinstance(survey, Surveyed)
@@ -158,7 +158,7 @@ class RealHardware:
         with suppress(TimeoutError):
             async with asyncio.timeout(self._settings.hang_seconds):
                 while not polls.keys() >= set(survey.gpus):
-                    report = await probe.receive()
+                    report = await worker.receive()
                     if isinstance(report, Polled):
                         polls[report.gpu] = report
                     elif isinstance(report, Xid):
@@ -167,14 +167,14 @@ class RealHardware:
         missed, self._missed = self._missed, []
         self._monitor.begin(survey.driver_version, list(polls.values()), missed)
         self._polled_at = {gpu: time.monotonic() for gpu, poll in polls.items() if not poll.lost}
-        self._probe = probe
+        self._worker = worker
         for xid in xids:
             self._monitor.on_xid(xid)
         self._set_log_live(True)
 
-    async def _follow_probe(self, probe: WorkerClient) -> NoReturn:
+    async def _follow_worker(self, worker: WorkerClient) -> NoReturn:
         while True:
-            report = await probe.receive()
+            report = await worker.receive()
             if isinstance(report, Xid):
                 self._monitor.on_xid(report)
             elif isinstance(report, Polled):

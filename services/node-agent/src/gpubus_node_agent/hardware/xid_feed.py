@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from gpubus.protocol.agent import Source
 from gpubus.xids import meaning
-from gpubus_node_agent.hardware.xid_duplicates import Fault, XidDuplicates, XidSource
+from gpubus_node_agent.hardware.xid_duplicates import XidDuplicates, XidKey, XidSource
 from gpubus_node_agent.node import Node
 
 EVIDENCE_WAIT_SECONDS = 1.0
@@ -17,7 +17,7 @@ EVIDENCE_WAIT_SECONDS = 1.0
 class _DelayedXid:
     """An Xid whose number alone does not say how grave it is."""
 
-    fault: Fault
+    key: XidKey
     source: Source
     log_position: int
     text: str
@@ -35,71 +35,71 @@ class XidFeed:
         self._node = node
         self._poll_now = poll_now
         self._has_log = has_log
-        self._sightings = XidDuplicates()
-        self._held: dict[str, list[_DelayedXid]] = {}
+        self._duplicates = XidDuplicates()
+        self._delayed: dict[str, list[_DelayedXid]] = {}
 
     @property
-    def holding(self) -> bool:
-        return any(self._held.values())
+    def has_delayed(self) -> bool:
+        return any(self._delayed.values())
 
-    def add(self, fault: Fault, witness: XidSource, text: str = "") -> None:
-        gpu, xid, _, _ = fault
+    def add(self, key: XidKey, origin: XidSource, text: str = "") -> None:
+        gpu, xid, _, _ = key
         decided_by = meaning(xid).decided_by
-        if not self._sightings.is_new(fault, witness, time.monotonic()):
-            if witness == "driver" or decided_by != "text":
+        if not self._duplicates.is_new(key, origin, time.monotonic()):
+            if origin == "driver" or decided_by != "text":
                 return
-            waiting = (h for h in self._held.get(gpu, ()) if h.fault == fault and h.awaits_text)
-            if held := next(waiting, None):
-                held.text, held.awaits_poll = text, 0
-                self._release(held)
+            waiting = (d for d in self._delayed.get(gpu, ()) if d.key == key and d.awaits_text)
+            if delayed := next(waiting, None):
+                delayed.text, delayed.awaits_poll = text, 0
+                self._release(delayed)
                 return
             # The words came too late for that event, and may be graver than it was.
-        source: Source = "driver" if witness == "driver" else "kernel_log"
-        held = _DelayedXid(fault, source, self._node.outbox.log_position, text, False, 0)
+        source: Source = "driver" if origin == "driver" else "kernel_log"
+        delayed = _DelayedXid(key, source, self._node.outbox.log_position, text, False, 0)
         if decided_by == "code" or (decided_by == "text" and text):
-            self._record(held)
+            self._record(delayed)
             self._poll_now(gpu)
             return
-        held.awaits_text = decided_by == "text" and self._has_log
-        held.awaits_poll = self._poll_now(gpu)
-        if held.awaits_text or held.awaits_poll:
+        delayed.awaits_text = decided_by == "text" and self._has_log
+        delayed.awaits_poll = self._poll_now(gpu)
+        if delayed.awaits_text or delayed.awaits_poll:
             loop = asyncio.get_running_loop()
-            held.timer = loop.call_later(EVIDENCE_WAIT_SECONDS, self._release, held)
-            self._held.setdefault(gpu, []).append(held)
+            delayed.timer = loop.call_later(EVIDENCE_WAIT_SECONDS, self._release, delayed)
+            self._delayed.setdefault(gpu, []).append(delayed)
         else:
-            self._record(held)
+            self._record(delayed)
 
     def polled(self, gpu: str, request: int, recovery_action: int | None) -> None:
         self.recovery_actions[gpu] = recovery_action
-        for held in list(self._held.get(gpu, ())):
-            if request >= held.awaits_poll:
-                held.awaits_poll = 0
-                if not held.awaits_text:
-                    self._release(held)
+        for delayed in list(self._delayed.get(gpu, ())):
+            if request >= delayed.awaits_poll:
+                delayed.awaits_poll = 0
+                if not delayed.awaits_text:
+                    self._release(delayed)
 
     def flush(self, gpu: str) -> None:
-        """Records what is held, and treats whatever comes next as new."""
-        for held in list(self._held.get(gpu, ())):
-            self._release(held)
-        self._sightings.forget(gpu)
+        """Records what is delayed, and treats whatever comes next as new."""
+        for delayed in list(self._delayed.get(gpu, ())):
+            self._release(delayed)
+        self._duplicates.forget(gpu)
 
-    def _release(self, held: _DelayedXid) -> None:
-        if held.timer:
-            held.timer.cancel()
-        self._held[held.fault[0]].remove(held)
-        self._record(held)
+    def _release(self, delayed: _DelayedXid) -> None:
+        if delayed.timer:
+            delayed.timer.cancel()
+        self._delayed[delayed.key[0]].remove(delayed)
+        self._record(delayed)
 
-    def _record(self, held: _DelayedXid) -> None:
-        gpu, xid, gi, ci = held.fault
+    def _record(self, delayed: _DelayedXid) -> None:
+        gpu, xid, gi, ci = delayed.key
         self._node.record(
             gpu,
             "xid",
-            held.source,
+            delayed.source,
             xid=xid,
             gi=gi,
             ci=ci,
-            text=held.text,
-            log_position=held.log_position,
+            text=delayed.text,
+            log_position=delayed.log_position,
             # An answer from before the Xid would excuse it wrongly.
-            recovery_action=None if held.awaits_poll else self.recovery_actions.get(gpu),
+            recovery_action=None if delayed.awaits_poll else self.recovery_actions.get(gpu),
         )
