@@ -27,6 +27,8 @@ SENDERS = {
     s.HELLO("n"): {"agent"},
     s.HEARTBEAT("n"): {"agent"},
     s.HEALTH("n", "g", "d"): {"health"},
+    s.CONFIRMATIONS(): {"health"},
+    s.DISK_FULL(): {"health"},
     s.SUMMARY("n"): {"health"},
     s.HISTORY("g", "grave"): {"health"},
     s.RECORDS("g"): {"health"},
@@ -53,6 +55,7 @@ SENDERS = {
 }
 HEARERS = {
     s.HEALTH(): {"health", "subscriber"} | PEOPLE,
+    s.CONFIRMATIONS(): {"subscriber"} | PEOPLE,
     s.INVENTORY(): PEOPLE,
     s.EVENTS(): {"health"} | PEOPLE,
     s.ALLOCATIONS(): PEOPLE,

@@ -165,7 +165,10 @@ async def test_a_node_long_gone_is_forgotten_and_may_return(gpubus, settings):
             return {subject for info in infos for subject in info.state.subjects or ()}
 
         async def forgotten():
-            return await stored() == {subjects.CHECKPOINT("summaries")}
+            return await stored() == {
+                subjects.CHECKPOINT("summaries"),
+                subjects.STORED_CONFIRMATION,
+            }
 
         view = FleetView()
         following = asyncio.create_task(view.follow(bus))

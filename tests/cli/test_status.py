@@ -68,7 +68,7 @@ def test_a_thousand_nodes_fit_one_screen(large_fleet):
     lines = [" ".join(line.split()) for line in shown.splitlines()]
     assert widest(shown) <= 80 and len(lines) <= 45
     assert lines[1].startswith("l4-880")
-    assert "... and 2 more cards that are not healthy." in lines
+    assert "... and 2 more cards with a problem." in lines
     assert "H100 800 800 700 █░░░░ 12% █░░░░ 12%" in lines
     assert lines[-1] == "8000 cards on 1000 nodes: 12 unhealthy, 7988 healthy."
     assert gpubus.run("status", "--state", "unhealthy").stdout.count("Xid 79") == 12

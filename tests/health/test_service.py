@@ -99,7 +99,7 @@ async def test_a_message_has_the_public_subject_and_fields(site):
     await site.start()
     shared, *_ = await site.inject("GPU-a", 79)
     (mig,) = await site.inject("GPU-m", 13, gi=0, ci=0)
-    assert shared.pop("event_id") and shared.pop("time").endswith("Z")
+    assert shared.pop("event_id") and shared.pop("time").endswith("Z") and shared.pop("term")
     assert shared == {
         "subject": "gpubus.health.shared_example_com.GPU-a.GPU-a::0",
         "version": 1,

@@ -67,9 +67,9 @@ async def read_fleet(bus: Bus, node: str | None = None) -> Fleet:
     cards = [
         card
         for name, inventory in sorted(view.inventories.items())
-        for card in node_cards(inventory, view.health.get(name), bookings.get(name, ()))
+        for card in node_cards(inventory, view.current_health(name), bookings.get(name, ()))
     ]
-    return Fleet(view.inventories, cards, waiting)
+    return Fleet(view.inventories, cards, waiting, view.problem)
 
 
 def _any_in(namespace: str, pods: list[str]) -> bool:

@@ -34,6 +34,7 @@ class Follower:
         self._board = Board()
         self._stale: set[str] = set()
         self._view = FleetView(self._stale.add)
+        self._shown_problem = ""
         self._bookings: dict[str, list[BookedCard]] = {}
         self._bus: Bus | None = None
         self._allocator_problem = ""
@@ -43,10 +44,13 @@ class Follower:
     def board(self) -> Board:
         """Work is done only while somebody looks."""
         self._watched_until = time.monotonic() + _WATCHED_SECONDS
+        if self._shown_problem != self._view.problem:
+            self._shown_problem = self._view.problem
+            self._stale.update(self._view.inventories)
         for name in self._stale:
             self._board.remove_node(name)
             if inventory := self._view.inventories.get(name):
-                health = self._view.health.get(name)
+                health = self._view.current_health(name)
                 self._board.add_node(inventory, health, self._bookings.get(name, []))
         self._stale.clear()
         return self._board
@@ -57,7 +61,7 @@ class Follower:
             return "The dashboard cannot reach NATS. This is the last that it heard."
         if not self._view.caught_up.is_set():
             return "Waiting for the fleet. Is the health service running?"
-        return self._allocator_problem
+        return self._view.problem or self._allocator_problem
 
     async def history(self, gpu: str) -> list[Judgement]:
         if self._bus and self._bus.client.is_connected:

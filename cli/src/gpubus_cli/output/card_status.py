@@ -17,6 +17,11 @@ from gpubus.protocol.inventory import Inventory
 GRAVITY: dict[State, int] = {"unhealthy": 0, "unknown": 1, "healthy": 2}
 
 
+def gravity(verdict: DeviceGroup) -> tuple[int, bool]:
+    """A sort key: the gravest first, and degraded before sound."""
+    return GRAVITY[verdict.state], verdict.reason != "degraded"
+
+
 class CardStatus(Struct, gc=False):
     """A whole card or a MIG instance."""
 
@@ -29,6 +34,16 @@ class CardStatus(Struct, gc=False):
     verdicts: list[DeviceGroup]  # one for each device
     verdict: DeviceGroup  # the gravest of them
     bookings: list[BookedCard]
+
+    @property
+    def label(self) -> str:
+        """Its state, for people: a degraded card is healthy, but should stand out."""
+        degraded = (self.verdict.state, self.verdict.reason) == ("healthy", "degraded")
+        return "degraded" if degraded else self.verdict.state
+
+    @property
+    def has_problem(self) -> bool:
+        return self.label != "healthy"
 
     @property
     def booked_mib(self) -> int:
@@ -55,7 +70,7 @@ def node_cards(
         gpu: str, uuid: str, model: str, mib: int, cores: int, devices: tuple[LogicalDevice, ...]
     ) -> CardStatus:
         own = [verdicts.pop(d.id) if d.id in verdicts else _unjudged(gpu) for d in devices]
-        gravest = min(own, key=lambda group: GRAVITY[group.state])
+        gravest = min(own, key=gravity)
         pods = booked.get(uuid, [])
         return CardStatus(inventory.node, uuid, model, mib, cores, devices, own, gravest, pods)
 

@@ -7,7 +7,7 @@ import click
 from msgspec import Struct
 
 from gpubus.protocol.inventory import Inventory
-from gpubus_cli.output.card_status import GRAVITY, CardStatus, delivery_problem
+from gpubus_cli.output.card_status import CardStatus, delivery_problem, gravity
 from gpubus_cli.output.render import bold, coloured, counted, print_table, printable, wrapped
 
 MAX_CARDS_LISTED = 100
@@ -20,6 +20,7 @@ class Fleet(Struct):
     inventories: Mapping[str, Inventory]
     cards: list[CardStatus]
     waiting_pods: int
+    problem: str = ""  # why no card can be called healthy
 
 
 def print_fleet(fleet: Fleet, *, in_full: bool = False) -> None:
@@ -27,12 +28,12 @@ def print_fleet(fleet: Fleet, *, in_full: bool = False) -> None:
         nothing = "No agent has reported a node. Start one with `gpubus node-agent`."
         click.echo("No card matches." if fleet.inventories else nothing)
         return
-    cards = sorted(fleet.cards, key=lambda card: GRAVITY[card.verdict.state])
+    cards = sorted(fleet.cards, key=lambda card: gravity(card.verdict))
     if in_full or len(cards) <= MAX_CARDS_LISTED:
         click.echo("\n".join(_listing(fleet, cards)) + "\n")
     else:
         _print_overview(fleet, cards)
-    states = Counter(card.verdict.state for card in cards)
+    states = Counter(card.label for card in cards)
     click.echo(
         wrapped(
             f"{counted(len(cards), 'card')} on {counted(len({c.node for c in cards}), 'node')}: "
@@ -40,15 +41,17 @@ def print_fleet(fleet: Fleet, *, in_full: bool = False) -> None:
             + "."
         )
     )
+    if fleet.problem:
+        click.echo(wrapped(fleet.problem))
     if fleet.waiting_pods:
         click.echo(f"{counted(fleet.waiting_pods, 'pod')} waiting; `gpubus explain` says why.")
 
 
 def _print_overview(fleet: Fleet, cards: list[CardStatus]) -> None:
-    problems = [card for card in cards if card.verdict.state != "healthy"]
+    problems = [card for card in cards if card.has_problem]
     if problems:
         click.echo("\n".join(_listing(fleet, problems[:_PROBLEMS_LISTED])))
-        _print_rest(len(problems), "cards that are not healthy")
+        _print_rest(len(problems), "cards with a problem")
     nodes = dict.fromkeys(card.node for card in cards)
     if stuck := [(n, why) for n in nodes if (why := delivery_problem(fleet.inventories[n]))]:
         print_table(("NODE", "PROBLEM"), stuck[:_PROBLEMS_LISTED])
@@ -81,9 +84,7 @@ def _listing(fleet: Fleet, cards: list[CardStatus]) -> Iterator[str]:
     yield f"{'NODE, CARD':<{width + 2}}  STATE      MEMORY (GiB)   CORES"
     by_node = _grouped(cards, lambda card: card.node)
     problems = {name: delivery_problem(fleet.inventories[name]) for name in by_node}
-    for name in sorted(
-        by_node, key=lambda n: (GRAVITY[by_node[n][0].verdict.state], not problems[n])
-    ):
+    for name in sorted(by_node, key=lambda n: (gravity(by_node[n][0].verdict), not problems[n])):
         simulated = ", simulated" if fleet.inventories[name].simulated else ""
         models = ", ".join(dict.fromkeys(card.model for card in by_node[name]))
         title = wrapped(f"{name}  {models}{simulated}", _DETAIL, first="")
@@ -91,18 +92,18 @@ def _listing(fleet: Fleet, cards: list[CardStatus]) -> Iterator[str]:
         if problems[name]:
             yield wrapped(problems[name], _DETAIL)
         for card in by_node[name]:
-            yield from _card_lines(card, width)
+            yield from _card_lines(card, width, fleet.problem)
 
 
-def _card_lines(card: CardStatus, width: int) -> Iterator[str]:
+def _card_lines(card: CardStatus, width: int, said_once: str) -> Iterator[str]:
     booked_mib, booked_cores = card.booked_mib, card.booked_cores
     memory = f"{_gib(booked_mib)}/{_gib(card.memory_mib) if card.memory_mib else '?'}"
     yield (
-        f"  {printable(card.uuid):<{width}}  {coloured(card.verdict.state, 9)}  "
+        f"  {printable(card.uuid):<{width}}  {coloured(card.label, 9)}  "
         f"{_bar(booked_mib, card.memory_mib)} {memory:<7}  "
         f"{_bar(booked_cores, card.cores)} {booked_cores}%"
     )
-    if card.verdict.state != "healthy":
+    if card.has_problem and card.verdict.message != said_once:
         parent = "" if card.verdict.gpu == card.uuid else f" (Part of {card.verdict.gpu}.)"
         yield wrapped(card.verdict.message + parent, _DETAIL)
     if card.bookings:

@@ -16,7 +16,7 @@ T = TypeVar("T")
 _COLOURS = {
     **dict.fromkeys(("healthy", "placed", "ok"), "green"),
     **dict.fromkeys(("unhealthy", "refused", "failed"), "red"),
-    **dict.fromkeys(("unknown", "pending", "warning"), "yellow"),
+    **dict.fromkeys(("unknown", "degraded", "pending", "warning"), "yellow"),
 }
 # Names and messages come from the cluster, and must not steer the terminal.
 _CONTROL_CHARACTERS = dict.fromkeys([*range(0x20), *range(0x7F, 0xA0)], "?")

@@ -11,7 +11,7 @@ import msgspec
 from gpubus.protocol import subjects
 from gpubus.protocol.agent import Event
 from gpubus.protocol.allocations import Allocation
-from gpubus.protocol.health import DeviceHealth
+from gpubus.protocol.health import Confirmation, DeviceHealth
 from gpubus.protocol.inventory import Inventory
 from gpubus.protocol.messages import VERSION
 from gpubus.protocol.subjects import STREAMS, Subject
@@ -19,6 +19,7 @@ from gpubus.roles import ROLES
 
 PUBLIC: dict[Subject, tuple[type, str]] = {
     subjects.HEALTH: (DeviceHealth, "One logical device, for each event that reaches it."),
+    subjects.CONFIRMATIONS: (Confirmation, "Twice a second, while the verdicts are current."),
     subjects.INVENTORY: (Inventory, "A node's GPUs and logical devices, on change."),
     subjects.EVENTS: (Event, "A raw hardware event. One that is sent again keeps its id."),
     subjects.ALLOCATIONS: (Allocation, "A pod that is placed, pending, refused or released."),
@@ -66,7 +67,7 @@ def _channel(subject: Subject, payload: dict[str, Any]) -> dict[str, Any]:
         "description": description,
         "parameters": {name: {"description": _PARAMETERS[name]} for name in subject.parameters},
         "messages": {kind.__name__: {"payload": payload}},
-        "x-stream": next(stream.name for stream in STREAMS if subject in stream.subjects),
+        "x-stream": next((stream.name for stream in STREAMS if subject in stream.subjects), None),
         "x-heard-by": [role.name for role in ROLES.values() if subject() in role.hears],
     }
 

@@ -41,7 +41,9 @@ class Role:
             yield f"{_API}.CONSUMER.CREATE.{name}"
             for verb in ("CREATE", "INFO", "MSG.NEXT", "DELETE"):
                 yield f"{_API}.CONSUMER.{verb}.{name}.>"
-            yield from (f"$JS.ACK.{name}.>", f"$JS.FC.{name}.>")
+            # NATS's second format of reply subjects has a domain and an account hash first.
+            for kind in ("ACK", "FC"):
+                yield from (f"$JS.{kind}.{name}.>", f"$JS.{kind}.*.*.{name}.>")
         if self.creates_streams:
             yield from (f"{_API}.STREAM.CREATE.{stream.name}" for stream in s.STREAMS)
 
@@ -52,8 +54,11 @@ class Role:
 
 _READ_LOCKS = f"{_API}.STREAM.MSG.GET.{s.LOCK_STREAM.name}"
 _QUERIES = (s.HOLDERS(), s.WAITING(), s.EXPLAIN(), s.PLAN())
-_NEWS = (s.INVENTORY(), s.EVENTS(), s.HEALTH(), s.ALLOCATIONS(), s.SUMMARY(), s.HISTORY())
-_KEPT_NEWS = (
+_REPORTS = (
+    *(s.INVENTORY(), s.EVENTS(), s.HEALTH(), s.ALLOCATIONS(), s.SUMMARY(), s.HISTORY()),
+    *(s.CONFIRMATIONS(), s.DISK_FULL()),
+)
+_REPORT_STREAMS = (
     s.FLEET_STREAM,
     s.EVENT_STREAM,
     s.HEALTH_STREAM,
@@ -73,6 +78,7 @@ HEALTH = Role(
     "health",
     sends=(
         *(s.HEALTH(), s.SUMMARY(), s.HISTORY(), s.RECORDS(), s.CHECKPOINT()),
+        *(s.CONFIRMATIONS(), s.DISK_FULL()),
         *(s.RECEIPTS(), s.ROLL_CALL(), s.LOCKS("health"), _READ_LOCKS),
         *(f"{_API}.STREAM.PURGE.{stream.name}" for stream in _HEALTHS_STREAMS),
         *(f"{_API}.STREAM.UPDATE.{stream.name}" for stream in s.STREAMS),
@@ -97,11 +103,15 @@ ALLOCATOR = Role(
 OPERATOR = Role(
     "operator",
     sends=(s.COMMANDS(), s.SUBMIT(), s.RELEASE(), *_QUERIES, _READ_LOCKS),
-    hears=_NEWS,
-    reads=_KEPT_NEWS,
+    hears=_REPORTS,
+    reads=_REPORT_STREAMS,
 )
-VIEWER = Role("viewer", sends=(*_QUERIES, _READ_LOCKS), hears=_NEWS, reads=_KEPT_NEWS, guest=True)
-SUBSCRIBER = Role("subscriber", hears=(s.HEALTH(),), reads=(s.HEALTH_STREAM,), guest=True)
+VIEWER = Role(
+    "viewer", sends=(*_QUERIES, _READ_LOCKS), hears=_REPORTS, reads=_REPORT_STREAMS, guest=True
+)
+SUBSCRIBER = Role(
+    "subscriber", hears=(s.HEALTH(), s.CONFIRMATIONS()), reads=(s.HEALTH_STREAM,), guest=True
+)
 
 ROLES = {role.name: role for role in (AGENT, HEALTH, ALLOCATOR, OPERATOR, VIEWER, SUBSCRIBER)}
 

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from datetime import datetime
+from itertools import filterfalse, takewhile
 from typing import Literal
 
 from msgspec.structs import replace
@@ -68,6 +69,9 @@ class FleetHealth:
         self._nodes: dict[str, _Node] = {}
         self._batch = Batch()
         self._summarise: set[str] = set()
+        # Nodes that are healthy only by an earlier leader's word, and the time left to hear them.
+        self._inherited: set[str] = set()
+        self._roll_call_seconds = silence_seconds
 
     def restore(self, record: GpuState, now: datetime, *, stored: bool) -> None:
         known = self.records.get(record.gpu)
@@ -80,6 +84,30 @@ class FleetHealth:
         node.published = _by_gpu(summary.groups)
         if devices is not None:
             node.half_published = dict.fromkeys(node.published, ()) | _by_gpu(devices)
+        if any(group.state == "healthy" for group in (*summary.groups, *(devices or ()))):
+            self._inherited.add(summary.node)
+
+    def restore_confirmation(self, remaining_seconds: float) -> None:
+        """Sets the time for agents to answer the roll call. It ends before the last confirmation
+        does, so that one dead node does not turn the whole fleet unknown, unless that would leave
+        the agents too little."""
+        silence = self.silence_seconds
+        self._roll_call_seconds = max(min(remaining_seconds, silence) - silence / 6, silence / 3)
+
+    def is_current(self) -> bool:
+        """Whether this leader knows for itself that what it calls healthy is. If so, the verdicts
+        may be confirmed once the next batch is written."""
+        answered = list(takewhile(self._has_answered, self._inherited))
+        self._inherited.difference_update(answered)
+        return not self._inherited
+
+    def _has_answered(self, name: str) -> bool:
+        node = self._nodes[name]
+        return node.session is not None and all(
+            node.caught_up(self.records[gpu])
+            for gpu in node.gpus
+            if any(group.state == "healthy" for group in node.published.get(gpu, ()))
+        )
 
     def take(self) -> Batch:
         batch, self._batch = self._batch, Batch()
@@ -150,8 +178,17 @@ class FleetHealth:
         for name, node in self._nodes.items():
             node.silent_seconds += seconds
             if 0 <= node.silent_seconds - self.silence_seconds < seconds:
-                node.session = None
-                self._publish_node(name, now)
+                self._fall_silent(name, now)
+        self._roll_call_seconds -= seconds
+        if self._roll_call_seconds <= 0:
+            for name in list(filterfalse(self._has_answered, self._inherited)):
+                self._fall_silent(name, now)
+
+    def _fall_silent(self, name: str, now: datetime) -> None:
+        node = self._nodes[name]
+        node.session, node.silent_seconds = None, max(node.silent_seconds, self.silence_seconds)
+        self._inherited.discard(name)
+        self._publish_node(name, now)
 
     def forget_one(self, silent_since: datetime) -> tuple[str, set[str]] | None:
         """Drops a node that has been silent that long, and returns it with its GPUs. One with an

@@ -17,7 +17,7 @@ import structlog
 from gpubus.bus.connection import Bus
 from gpubus.protocol import subjects
 from gpubus.protocol.agent import Event, Heartbeat, Hello, Receipt
-from gpubus.protocol.health import DeviceHealth, NodeHealth
+from gpubus.protocol.health import Confirmation, DeviceHealth, NodeHealth
 from gpubus.protocol.messages import encode
 from gpubus.runtime.election import Term
 from gpubus.runtime.tasks import together
@@ -29,6 +29,8 @@ from gpubus_health.store import Store
 log = structlog.get_logger()
 
 _TICKS_PER_SILENCE = 30
+_STORED_CONFIRMATIONS_PER_SILENCE = 10
+_CONFIRMATION_SECONDS = 0.5  # A subscriber that has just started waits for one.
 
 
 @dataclass
@@ -74,7 +76,7 @@ class LeaderLoop:
             on_ready()
             log.info("judging", gpus=len(self._fleet.records))
             self._work.set()
-            await together(self._write(), self._keep_time())
+            await together(self._write(), self._keep_time(), self._send_confirmations())
 
     def _on_hello(self, hello: Hello) -> None:
         self._fleet.on_hello(hello, _now())
@@ -112,7 +114,8 @@ class LeaderLoop:
             misreported, state.misreported = state.misreported, set()
             for gpu in misreported:
                 self._fleet.repeat(gpu)
-            batch = self._fleet.take()
+            taken_at, batch = time.monotonic(), self._fleet.take()
+            confirm = self._confirmation_is_due() and self._fleet.is_current()
             try:
                 await self._store.write(batch, self._fleet.records)
             except BaseException:
@@ -128,9 +131,26 @@ class LeaderLoop:
                         gpu=judgement.gpu,
                         reason=judgement.reason,
                     )
+            if confirm:
+                await self._store.confirm(taken_at + self._fleet.silence_seconds)
             if self._may_tidy and not self._work.is_set():
                 self._may_tidy = False
                 await self._forget_a_node()
+
+    def _confirmation_is_due(self) -> bool:
+        silence = self._fleet.silence_seconds
+        used_seconds = silence - self._store.confirmed_seconds()
+        return used_seconds >= silence / _STORED_CONFIRMATIONS_PER_SILENCE
+
+    async def _send_confirmations(self) -> NoReturn:
+        """Subscribers hear what is left of the stored one, so they too learn of a full disk."""
+        shortest = self._fleet.silence_seconds / _STORED_CONFIRMATIONS_PER_SILENCE
+        while True:
+            self._bus.require_connection()
+            if (seconds := round(self._store.confirmed_seconds(), 3)) > 0:
+                data = encode(Confirmation(valid_seconds=seconds))
+                await self._bus.client.publish(subjects.CONFIRMATIONS(), data)
+            await asyncio.sleep(min(_CONFIRMATION_SECONDS, shortest))
 
     async def _forget_a_node(self) -> None:
         await self._store.purge_forgotten_summaries()

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+from contextlib import suppress
 from datetime import timedelta
 from typing import Annotated, NoReturn
 
@@ -13,6 +14,9 @@ from gpubus.base.settings import BusSettings, about
 from gpubus.bus.connection import BUS_ERRORS, RETRY_SECONDS, Bus, connect
 from gpubus.bus.lock import BusLock
 from gpubus.http.probes import MonitoringSettings, monitored
+from gpubus.protocol import subjects
+from gpubus.protocol.health import DEFAULT_SILENCE_SECONDS, DiskFull
+from gpubus.protocol.messages import encode
 from gpubus.runtime.election import Election, Term
 from gpubus.runtime.tasks import together
 from gpubus_health.fleet_health import FleetHealth
@@ -22,12 +26,17 @@ from gpubus_health.policy import Policy, XidActions
 
 log = structlog.get_logger()
 
+_DISK_REPORT_SECONDS = 0.5
+
 
 class HealthSettings(BusSettings, frozen=True, kw_only=True):
     xid_actions: XidActions = ()
     silence_seconds: Annotated[
-        float, about("A node that is silent for this long turns unknown.", gt=0, le=86400)
-    ] = 30
+        float,
+        about(
+            "Devices turn unknown after this long without their agent or health.", gt=0, le=86400
+        ),
+    ] = DEFAULT_SILENCE_SECONDS
     forget_days: Annotated[
         float, about("Drop a node that is silent for this long and has no fault.", gt=0, le=36500)
     ] = 7
@@ -65,7 +74,21 @@ class _Service:
 
     async def run(self, bus: Bus) -> None:
         election = Election(BusLock(bus, "health", eager=True))
-        await together(election.run(lambda term: self._lead(bus, term)), self._stand_by(election))
+        await together(
+            election.run(lambda term: self._lead(bus, term)),
+            self._stand_by(election),
+            self._report_full_disk(bus),
+        )
+
+    async def _report_full_disk(self, bus: Bus) -> NoReturn:
+        """Those who only read cannot tell a full disk from a dead health service."""
+        while True:
+            await asyncio.sleep(_DISK_REPORT_SECONDS)
+            self.metrics.disk_full = bool(cause := bus.disk_full())
+            if cause:
+                with suppress(*BUS_ERRORS):
+                    bus.require_connection()
+                    await bus.client.publish(subjects.DISK_FULL(), encode(DiskFull(cause=cause)))
 
     async def _stand_by(self, election: Election) -> None:
         while not self._ready:

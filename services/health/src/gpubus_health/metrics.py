@@ -33,6 +33,7 @@ class HealthMetrics(Collector):
 
     def __init__(self) -> None:
         self.fleet: FleetHealth | None = None
+        self.disk_full = False
         self._xids: Tally[tuple[str, str, str]] = Tally()
 
     def observe(self, stored: Iterable[Judgement], heard_at: float | None) -> None:
@@ -48,6 +49,9 @@ class HealthMetrics(Collector):
     def collect(self) -> Iterator[Metric]:
         fleet = self.fleet
         yield GaugeMetricFamily("gpubus_health_leading", "1 on the one that judges.", bool(fleet))
+        yield GaugeMetricFamily(
+            "gpubus_jetstream_disk_full", "1 while JetStream has no room to store.", self.disk_full
+        )
         if fleet is None:
             return
         yield GaugeMetricFamily(

@@ -10,10 +10,11 @@ from msgspec import Raw
 from nats.aio.msg import Msg
 
 from gpubus.bus.connection import MAX_SUBJECT_BYTES, Bus
+from gpubus.bus.replay import Replay
 from gpubus.bus.stream_writer import StreamWriter
 from gpubus.protocol import subjects
 from gpubus.protocol.agent import Progress, Receipt
-from gpubus.protocol.health import DeviceGroup, DeviceHealth, NodeHealth
+from gpubus.protocol.health import DeviceGroup, DeviceHealth, NodeHealth, StoredConfirmation
 from gpubus.protocol.messages import Message, decode, encode
 from gpubus.protocol.subjects import FLEET_STREAM, HEALTH_STREAM, HISTORY_STREAM, RECORD_STREAM
 from gpubus.runtime.election import Term
@@ -37,6 +38,8 @@ class Store:
     def __init__(self, bus: Bus, term: Term) -> None:
         self._bus = bus
         self._term = term
+        self._term_number = 0
+        self._confirmed_until = 0.0
         self._summary_seqs: dict[str, int] = {}  # by subject
         self._forgotten: dict[str, tuple[int, float]] = {}  # by subject: its sequence, and when
         self._devices = StreamWriter(bus, HEALTH_STREAM, self._require_lead)
@@ -52,6 +55,10 @@ class Store:
         """`remembered` are the records that this process wrote before the bus was last away."""
         checkpoint = 0
         summaries: list[tuple[int, NodeHealth]] = []
+        replays: list[Replay] = []
+        # With none stored, the last leader was of a release without confirmations, or there is
+        # nothing to confirm.
+        last, remaining_seconds = None, fleet.silence_seconds
 
         def on_record(message: Msg) -> None:
             nonlocal checkpoint
@@ -61,6 +68,11 @@ class Store:
                 fleet.restore(decode(message.data, GpuState), now, stored=True)
 
         def on_summary(message: Msg) -> None:
+            nonlocal last, remaining_seconds
+            if message.subject == subjects.STORED_CONFIRMATION:
+                last = decode(message.data, StoredConfirmation)
+                remaining_seconds = last.valid_seconds - replays[0].age_seconds(message)
+                return
             seq = self._summary_seqs[message.subject] = message.metadata.sequence.stream
             summary = decode(message.data, NodeHealth)
             if summary.forgotten:
@@ -69,12 +81,36 @@ class Store:
                 summaries.append((seq, summary))
 
         await self._bus.read(RECORD_STREAM, "gpubus.>", on_record)
-        await self._bus.read(FLEET_STREAM, subjects.SUMMARY(), on_summary)
+        read_at = time.monotonic()
+        await self._bus.read(FLEET_STREAM, subjects.SUMMARY(), on_summary, on_replay=replays.append)
         for seq, summary in summaries:
             devices = await self._last_published(summary.node) if seq > checkpoint else None
             fleet.restore_summary(summary, devices)
         for record in remembered:
             fleet.restore(record, now, stored=False)
+        # The clock keeps the number rising where the stored one has been lost.
+        self._term_number = max(last.term + 1 if last else 0, int(now.timestamp() * 1000))
+        await self._promise_confirmations()
+        await self.confirm(read_at + remaining_seconds)
+        fleet.restore_confirmation(self.confirmed_seconds())
+
+    async def _promise_confirmations(self) -> None:
+        """A stream that was made anew, or updated by an earlier release, does not mention them."""
+        info = await self._bus.jetstream.stream_info(HEALTH_STREAM.name)
+        if info.config.description != HEALTH_STREAM.description:
+            await self._bus.create_streams(update=True)
+
+    async def confirm(self, until: float) -> None:
+        """Lets readers trust what has been written until then, by `time.monotonic`."""
+        self._require_lead()
+        valid_seconds = max(0, until - time.monotonic())
+        confirmation = StoredConfirmation(valid_seconds=valid_seconds, term=self._term_number)
+        await self._bus.store(subjects.STORED_CONFIRMATION, confirmation)
+        self._confirmed_until = until
+
+    def confirmed_seconds(self) -> float:
+        """What is left of the last confirmation that was stored."""
+        return self._confirmed_until - time.monotonic()
 
     async def _last_published(self, node: str) -> Groups:
         last: list[DeviceHealth] = []
@@ -109,7 +145,7 @@ class Store:
         ]
         # Summaries go first: by the time anyone hears of a fault, the allocator has been told.
         summary_seq = await self._write_summaries(list(batch.summaries.values()))
-        await self._devices.write(_device_messages(batch))
+        await self._devices.write(_device_messages(batch, self._term_number))
         writes = [(subjects.RECORDS(gpu), data) for gpu, data in stored.items()]
         if batch.summaries:
             writes.append((_CHECKPOINT, encode(Checkpoint(summary_seq=summary_seq))))
@@ -183,7 +219,7 @@ def receipts_for(
         yield node, Receipt(journal=reply.journal, gpus=gpus, ask=reply.ask)
 
 
-def _device_messages(batch: Batch) -> Iterator[tuple[str, bytes]]:
+def _device_messages(batch: Batch, term: int) -> Iterator[tuple[str, bytes]]:
     for node, record, group in batch.notices:
         on_mig = {d.id: d for d in record.card.devices} if record.card and record.card.mig else {}
         prefix = subjects.HEALTH(node, group.gpu).removesuffix("*")
@@ -202,5 +238,6 @@ def _device_messages(batch: Batch) -> Iterator[tuple[str, bytes]]:
                 message=group.message,
                 event_id=group.event_id,
                 time=group.time,
+                term=term,
             )
             yield f"{prefix}{subjects.token(device)}", encode(health)

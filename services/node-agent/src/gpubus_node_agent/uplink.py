@@ -101,7 +101,7 @@ class Uplink:
         if receipt.ask == "hello":
             self._to_greet.add(node)
         elif receipt.ask == "resend":
-            node.outbox.rewind()
+            node.events.rewind()
         self._events.add(node)
 
     async def _send_inventories(self) -> NoReturn:
@@ -131,12 +131,12 @@ class Uplink:
                     hello = Hello(
                         node=node.name,
                         session=self._session,
-                        journal=node.outbox.id,
-                        gpus=node.outbox.progress(),
+                        journal=node.events.id,
+                        gpus=node.events.progress(),
                     )
                     if self._bus.fits(subject := subjects.HELLO(node.name), data := encode(hello)):
                         await publish(subject, data)
-                for event in list(node.outbox.unsent()):
+                for event in list(node.events.unsent()):
                     # The stream drops a repeated id; health, a plain subscriber, still hears it.
                     headers = {"Nats-Msg-Id": event.id}
                     if self._bus.fits(subject := subjects.EVENTS(node.name), data := encode(event)):
@@ -146,7 +146,7 @@ class Uplink:
         while True:
             await asyncio.sleep(self._heartbeat_seconds)
             for node in self._nodes if self._bus.client.is_connected else ():
-                stalled = node.outbox.stalled()
+                stalled = node.events.stalled()
                 beat = Heartbeat(node=node.name, session=self._session, stalled=stalled)
                 await self._bus.client.publish(subjects.HEARTBEAT(node.name), encode(beat))
 

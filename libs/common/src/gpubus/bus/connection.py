@@ -1,14 +1,15 @@
 """The connection to NATS: publishing, requests, and following a stream."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
-from contextlib import asynccontextmanager, suppress
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
 from typing import Any, NoReturn
 from urllib.parse import urlsplit
 
 import nats.errors
 from nats.aio.msg import Msg
-from nats.js.api import StreamConfig
+from nats.js.api import PubAck, StreamConfig
 from nats.js.errors import APIError, NotFoundError
 
 from gpubus.base.errors import UserError
@@ -37,6 +38,9 @@ _MAX_OVERLAPPING_REQUESTS = 1000
 _REFUSED = "Gpubus-Refused"
 _MAX_QUEUED_BYTES = 64 * 2**20
 _STREAM_DIFFERS = 10058
+# Of JetStream's errors: the account's limit, the server's, and no room for a new stream.
+_STORAGE_LIMITS = (10002, 10023, 10047)
+_DISK_FULL_SECONDS = 5  # Writes are tried again within this time.
 
 # What an outage raises. nats-py raises the built-in TimeoutError in places.
 BUS_ERRORS = (nats.errors.Error, TimeoutError, OSError)
@@ -54,6 +58,22 @@ class Bus:
         self.client = NatsClient(settings)
         self.jetstream = self.client.jetstream()
         self._reconnected = asyncio.Event()
+        self._disk_full = "", 0.0  # NATS's words, and when
+
+    def disk_full(self) -> str:
+        """NATS's words, if it has just refused one of our writes for lack of room."""
+        cause, at = self._disk_full
+        return cause if time.monotonic() < at + _DISK_FULL_SECONDS else ""
+
+    @contextmanager
+    def _noting_full_disk(self) -> Iterator[None]:
+        try:
+            yield
+        except APIError as error:
+            cause = error.description or ""
+            if error.err_code in _STORAGE_LIMITS or "no space left" in cause:
+                self._disk_full = cause, time.monotonic()
+            raise
 
     def next_reconnect(self) -> asyncio.Event:
         """Set once the connection is next restored, maybe to a server that has lost everything."""
@@ -128,9 +148,11 @@ class Bus:
                 max_bytes=stream.max_bytes,
                 max_age=stream.max_age_seconds,
                 num_replicas=self._settings.nats_replicas,
+                description=stream.description if update else None,
             )
             try:
-                await self.jetstream.add_stream(config)
+                with self._noting_full_disk():
+                    await self.jetstream.add_stream(config)
             except APIError as error:
                 if error.err_code != _STREAM_DIFFERS:
                     raise
@@ -145,13 +167,19 @@ class Bus:
 
     async def store(self, subject: str, message: Message) -> None:
         """Publishes, and returns once a stream has the message."""
-        await self.jetstream.publish(subject, encode(message))
+        await self.store_bytes(subject, encode(message))
+
+    async def store_bytes(
+        self, subject: str, data: bytes, headers: dict[str, str] | None = None
+    ) -> PubAck:
+        with self._noting_full_disk():
+            return await self.jetstream.publish(subject, data, headers=headers)
 
     async def replace(self, subject: str, data: bytes, last_seq: int) -> int:
         """Stores a message only if the subject's last one has this sequence number, or with 0 if
         there is none. Returns the new number."""
         headers = {"Nats-Expected-Last-Subject-Sequence": str(last_seq)}
-        return (await self.jetstream.publish(subject, data, headers=headers)).seq
+        return (await self.store_bytes(subject, data, headers)).seq
 
     async def ask(self, subject: str, request: Message, kind: type[M], who: str) -> M:
         """`who` names the expected responder, for the error when there is none."""
@@ -217,19 +245,26 @@ class Bus:
         handler: Callable[[Msg], None],
         *,
         last_only: bool = False,
+        on_replay: Callable[[Replay], None] = lambda _: None,
     ) -> None:
         """Hands over what the stream holds now, or each subject's last message. No stream is an
         empty one."""
         replay = Replay(self.client, self._refusing(handler), heartbeat_seconds=1.5)
+        on_replay(replay)
         with suppress(NotFoundError):
             async with replay.started(stream, subject, last_only):
                 await replay.until_drained()
 
     async def follow(
-        self, stream: Stream, subject: str, handler: Callable[[Msg], None], caught_up: asyncio.Event
+        self,
+        stream: Stream,
+        subject: str,
+        handler: Callable[[Msg], None],
+        caught_up: asyncio.Event,
+        on_replay: Callable[[Replay], None] = lambda _: None,
     ) -> NoReturn:
         """Replays for ever, afresh after each reconnect: a consumer that resumes from its old
-        position stays silent on a server that lost its storage."""
+        position stays silent on a server that lost its storage. `on_replay` gets each new pass."""
 
         complaint = ""
         streams_exist = False
@@ -244,6 +279,7 @@ class Bus:
             # Per-node consumers are many.
             heartbeat_seconds = 0.5 if "*" in subject else 2
             replay = Replay(self.client, self._refusing(handler), heartbeat_seconds)
+            on_replay(replay)
             async with replay.started(stream, subject, last_only=False):
                 await replay.until_drained()
                 caught_up.set()

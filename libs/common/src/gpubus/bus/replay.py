@@ -35,6 +35,17 @@ class Replay:
         self._broken = False
         self._created = asyncio.Event()
         self._changed = asyncio.Event()
+        self._started_at = 0.0  # by the server's clock
+        self._ended = False
+
+    @property
+    def is_current(self) -> bool:
+        """Whether it has handed over all that was stored, and still hears from the server."""
+        return self._drained and not (self._broken or self._ended) and self._client.is_connected
+
+    def age_seconds(self, message: Msg) -> float:
+        """How long the message had been stored when this replay began, by NATS's clock alone."""
+        return max(0, self._started_at - int(_reply_tokens(message)[1]) / 1e9)
 
     @asynccontextmanager
     async def started(self, stream: Stream, subject: str, last_only: bool) -> AsyncIterator[None]:
@@ -52,7 +63,10 @@ class Replay:
                 with suppress(TimeoutError):
                     await self._create(stack, stream, config, patience_seconds)
                 if self._created.is_set():
-                    yield
+                    try:
+                        yield
+                    finally:
+                        self._ended = True
                     return
         raise nats.errors.TimeoutError
 
@@ -72,6 +86,7 @@ class Replay:
         config = config.evolve(deliver_subject=subscription.subject)
         info = await self._client.jsm().add_consumer(stream.name, config, seconds)
         self._drained = not (info.num_pending or (info.delivered and info.delivered.consumer_seq))
+        self._started_at = info.created.timestamp()
         self._created.set()
 
     async def until_drained(self) -> None:
@@ -103,10 +118,7 @@ class Replay:
             await self._on_control(message)
             return
         self._delivered += 1
-        # The reply subject ends in ...<consumer sequence>.<time>.<pending>. Parsing it whole
-        # would cost more than most handlers.
-        tokens = message.reply.split(".")
-        sequence, _, pending = tokens[6:9] if len(tokens) == 9 else tokens[8:11]
+        sequence, _, pending = _reply_tokens(message)
         if int(sequence) != self._delivered:
             self._break()
             return
@@ -132,3 +144,12 @@ class Replay:
     def _break(self) -> None:
         self._broken = True
         self._changed.set()
+
+
+def _reply_tokens(message: Msg) -> list[str]:
+    """The consumer's sequence number, the time of storing in nanoseconds, and how many are pending.
+
+    Parsing the whole reply subject would cost more than most handlers.
+    """
+    tokens = message.reply.split(".")
+    return tokens[6:9] if len(tokens) == 9 else tokens[8:11]

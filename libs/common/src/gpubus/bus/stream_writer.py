@@ -32,7 +32,7 @@ class StreamWriter:
             self._guard()
             for subject, data in chunk[:-1]:
                 await bus.client.publish(subject, data)
-            ack = await bus.jetstream.publish(*chunk[-1])
+            ack = await bus.store_bytes(*chunk[-1])
             if ack.seq - self._last_seq < len(chunk):
                 raise nats.errors.Error(f"stream {self._stream.name} dropped messages")
             self._last_seq = ack.seq

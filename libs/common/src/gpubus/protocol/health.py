@@ -1,14 +1,23 @@
 """What the health service says of each device."""
 
 from datetime import datetime
-from typing import Annotated, Literal
+from typing import Annotated, Literal, TypeVar
 
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from gpubus.model.devices import owner_uuid
 from gpubus.protocol.messages import VERSION, Message
 
 State = Literal["healthy", "unhealthy", "unknown"]
+
+DEFAULT_SILENCE_SECONDS = 30
+UNCONFIRMED = "unconfirmed"  # the reason of a healthy verdict that has expired
+HEALTH_AWAY = (
+    "Health has stopped confirming its verdicts: it is not running, or NATS cannot store them. "
+    "`gpubus doctor` tells which."
+)
+BUS_AWAY = "NATS cannot be reached, so a fault would go unheard."
 
 
 class Verdict(Struct, frozen=True, kw_only=True, gc=False):
@@ -23,6 +32,16 @@ class Verdict(Struct, frozen=True, kw_only=True, gc=False):
     time: datetime
 
 
+V = TypeVar("V", bound=Verdict)
+
+
+def expired(verdict: V, problem: str) -> V:
+    """The verdict as it stands once nothing confirms it. A fault does not expire."""
+    if verdict.state != "healthy":
+        return verdict
+    return replace(verdict, state="unknown", reason=UNCONFIRMED, message=problem)
+
+
 class DeviceHealth(Verdict, frozen=True, kw_only=True):
     """The state of one logical device. `gi` and `ci` are its own MIG ids, and null off MIG."""
 
@@ -32,6 +51,9 @@ class DeviceHealth(Verdict, frozen=True, kw_only=True):
     device: str
     gi: int | None = None
     ci: int | None = None
+    term: Annotated[
+        int, Meta(description="Rises with each new leader. Ignore a message of a lower one.")
+    ] = 0
 
 
 class DeviceGroup(Verdict, frozen=True, kw_only=True):
@@ -55,6 +77,33 @@ class NodeHealth(Message, frozen=True, kw_only=True):
     node: str
     groups: tuple[DeviceGroup, ...]
     forgotten: bool = False  # the last summary of a node that has long been silent
+
+
+class Confirmation(Message, frozen=True, kw_only=True):
+    """Health hears the agents and can store its verdicts, so those that it has sent are current."""
+
+    valid_seconds: Annotated[
+        float, Meta(description="Without another for this long, no device is healthy.", gt=0)
+    ]
+
+
+class StoredConfirmation(NodeHealth, frozen=True, kw_only=True):
+    """A confirmation that is stored among the summaries, so that whoever reads it has read them.
+
+    To a reader from before confirmations, it is the summary of a forgotten node.
+    """
+
+    node: str = ""
+    groups: tuple[DeviceGroup, ...] = ()
+    forgotten: bool = True
+    valid_seconds: float
+    term: int
+
+
+class DiskFull(Message, frozen=True, kw_only=True):
+    """Sent, and never stored, while JetStream refuses health's writes for lack of room."""
+
+    cause: str  # in NATS's words
 
 
 class Judgement(DeviceGroup, frozen=True, kw_only=True):

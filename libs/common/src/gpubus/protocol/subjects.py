@@ -26,10 +26,13 @@ class Subject:
 INVENTORY = Subject("gpubus.inventory", ("node",))
 EVENTS = Subject("gpubus.events", ("node",))
 HEALTH = Subject("gpubus.health", ("node", "gpu", "device"))
+CONFIRMATIONS = Subject("gpubus.confirmations")
 ALLOCATIONS = Subject("gpubus.allocations", ("namespace", "pod"))
 
 # Internal
 SUMMARY = Subject("gpubus.summary", ("node",))
+STORED_CONFIRMATION = SUMMARY("")  # No node has this name.
+DISK_FULL = Subject("gpubus.disk-full")
 HISTORY = Subject("gpubus.history", ("gpu", "gravity"))
 RECORDS = Subject("gpubus.records", ("gpu",))
 CHECKPOINT = Subject("gpubus.checkpoint", ("of",))
@@ -55,6 +58,7 @@ class Stream:
     messages_per_subject: int = -1
     max_bytes: int = -1
     max_age_seconds: float = 0
+    description: str | None = None  # set only by health
 
 
 FLEET_STREAM = Stream("GPUBUS_FLEET", (INVENTORY, SUMMARY), messages_per_subject=1)
@@ -68,7 +72,13 @@ EVENT_STREAM = Stream(
 )
 # These are bounded by subject, so that a storm on one device never pushes out another's state,
 # nor a GPU's mild events its grave ones.
-HEALTH_STREAM = Stream("GPUBUS_HEALTH", (HEALTH,), messages_per_subject=1000)
+HEALTH_STREAM = Stream(
+    "GPUBUS_HEALTH",
+    (HEALTH,),
+    messages_per_subject=1000,
+    # Tells subscribers that the leading health service is of a release that sends confirmations.
+    description="A healthy state holds only while gpubus.confirmations is heard.",
+)
 HISTORY_STREAM = Stream("GPUBUS_HISTORY", (HISTORY,), messages_per_subject=200)
 RECORD_STREAM = Stream("GPUBUS_RECORDS", (RECORDS, CHECKPOINT), messages_per_subject=1)
 LOCK_STREAM = Stream("GPUBUS_LOCKS", (LOCKS,), messages_per_subject=1)
