@@ -44,6 +44,15 @@ class RealNode:
         await self.listener.settle()
         return max(states())
 
+    async def until_read(self, **fields):
+        """Waits until the agent's latest reading has these values."""
+
+        def met():
+            readings = [event["reading"] for event in self.listener.events if "reading" in event]
+            return readings and readings[-1].items() >= fields.items()
+
+        await eventually(met)
+
     def has_driver_open(self):
         """Whether the agent or a child of it has the library loaded."""
         return any("libnvidia-ml" in maps for maps in self.agent.read_proc("maps"))

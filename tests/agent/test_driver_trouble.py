@@ -60,15 +60,16 @@ async def test_without_the_rights_to_see_mig_events_it_says_so(node, machine, li
     assert "lacks the rights" in node.agent.output
 
 
-async def test_a_pause_frees_the_driver_and_a_reset_heals_that_card(node, machine, listener):
-    reset = machine.add_card("GPU-reset")
-    machine.add_card("GPU-not-reset")
-    not_persistent = machine.add_card("GPU-not-persistent", persistence=0)
+async def test_a_pause_frees_the_driver_and_only_a_reset_heals(node, machine, listener):
+    shown = machine.add_card("GPU-reset-shown", remap_pending=1)
+    unseen = machine.add_card("GPU-reset-unseen")
+    reopened = machine.add_card("GPU-reopened")
     machine.add_card("GPU-fine")
-    await node.start()
-    for gpu in ("GPU-reset", "GPU-not-reset", "GPU-not-persistent"):
-        machine.raise_xid(gpu, 48)
-        await listener.until(gpu, "unhealthy")
+    await node.start(healthy=False)
+    await listener.until("GPU-fine", "healthy")
+    for gpu in ("GPU-reset-shown", "GPU-reset-unseen", "GPU-reopened"):
+        machine.raise_xid(gpu, 119)
+        await listener.until(gpu, "unhealthy", xid=119)
 
     assert node.has_driver_open()
     node.gpubus.run("pause", "--node", "gpu-node")
@@ -77,13 +78,26 @@ async def test_a_pause_frees_the_driver_and_a_reset_heals_that_card(node, machin
     assert "paused by an operator" in (await listener.until("GPU-fine", "unknown"))["message"]
     assert not node.has_driver_open() and len(node.uuids) == 4
 
-    reset.reset()
-    not_persistent.energy_mj = 0  # as when its last client lets go
-    node.gpubus.run("resume", "--node", "gpu-node")
-    await listener.until("GPU-reset", "healthy", reason="recovered")
+    shown.reset()
+    unseen.reset()
+    reopened.reopen()  # Persistence mode went off and on. NVML shows the same as after a reset.
+    node.gpubus.run("resume", "--node", "gpu-node", "--reset", "GPU-reset-unseen")
+    await listener.until("GPU-reset-shown", "healthy", reason="recovered")
     await listener.until("GPU-fine", "healthy")
-    assert await node.judged("GPU-not-reset") == "unhealthy"
-    assert await node.judged("GPU-not-persistent") == "unhealthy"
+    assert await node.judged("GPU-reopened") == "unhealthy"
+
+
+async def test_zeroed_ecc_counters_are_no_reset_but_a_restarted_card_is(node, machine, listener):
+    card = machine.add_card("GPU-a")
+    await node.start()
+    machine.raise_xid("GPU-a", 119)
+    card.ecc_uncorrectable = 2
+    await node.until_read(ecc_uncorrectable=2)
+    card.ecc_uncorrectable = 0  # nvidia-smi -p 0
+    await node.until_read(ecc_uncorrectable=0)
+    assert await node.judged("GPU-a") == "unhealthy"
+    card.reset()  # from outside, since the agent has the card open
+    await listener.until("GPU-a", "healthy", reason="recovered")
 
 
 async def test_it_follows_a_driver_upgrade(node, machine, listener):

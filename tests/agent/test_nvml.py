@@ -12,7 +12,7 @@ pytestmark = pytest.mark.slow
 
 
 async def test_inventory(node, machine, tmp_path):
-    machine.add_card("GPU-a", bus=0x4E, numa=1, nvlink_group=1)
+    machine.add_card("GPU-a", bus=0x4E, numa=1, nvlink_group=1, reserved_mib=480)
     machine.add_card("GPU-b", bus=0x5E, nvlink_group=1).partition(
         ("MIG-x", 0, 0), None, ("MIG-y", 13, 1)
     )
@@ -34,6 +34,7 @@ async def test_inventory(node, machine, tmp_path):
         "vendor": "nvidia",
         "model": "NVIDIA H100 80GB HBM3",
         "memory_mib": 81559,
+        "reserved_mib": 480,
         "pci": "0000:4e:00",
         "numa": 1,
         "architecture": "Hopper",

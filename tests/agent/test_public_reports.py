@@ -19,7 +19,7 @@ async def test_a_contained_memory_error_leaves_the_card_in_service(node, machine
     await node.start()
     machine.raise_xid("GPU-a", 94)
     card.ecc_uncorrectable = card.remap_pending = 1
-    await eventually(lambda: listener.events[-1].get("reading", {}).get("remap_pending"))
+    await node.until_read(remap_pending=True)
     await node.judged("GPU-a")
     assert {message["state"] for message in listener.messages} == {"healthy"}
 
@@ -85,7 +85,7 @@ async def test_fresh_mig_devices_are_healthy_and_an_error_is_shown(node, machine
     card = machine.add_card("GPU-a")
     card.partition(("MIG-old", 1, 0))
     await node.start("--poll-seconds", 3600)
-    machine.raise_xid("GPU-a", 48, gi=1)
+    machine.raise_xid("GPU-a", 119, gi=1)
     await listener.until("GPU-a", "unhealthy")
 
     card.partition(("MIG-new", 1, 0), ("MIG-newer", 2, 0))

@@ -109,10 +109,10 @@ def test_siblings_go_out_only_on_a_fact_about_the_whole_card():
 
 
 def test_a_recreated_mig_instance_starts_clean_and_its_neighbours_do_not():
-    story = Story(*MIG).xid(48, ci=0)
+    story = Story(*MIG).xid(119, ci=0)
     assert story.repartition(*MIG[:2], ("MIG-new", 1, 0)).out == {"MIG-00": "xid"}
     # A new compute instance inside a GPU instance that failed is no way out.
-    story = Story(*MIG).xid(48, gi=0).repartition(MIG[0], ("MIG-new", 0, 1), MIG[2])
+    story = Story(*MIG).xid(119, gi=0).repartition(MIG[0], ("MIG-new", 0, 1), MIG[2])
     assert set(story.out) == {"MIG-00", "MIG-new"}
     assert len(Story(*MIG).xid(79).repartition(("MIG-new", 2, 0)).out) == 1
 

@@ -19,7 +19,11 @@ from tests.standins.builder import build
 NOT_GIVEN = 0xFFFFFFFF
 UNSUPPORTED = -1
 XID_EVENT, MIG_CHANGE_EVENT = 0x8, 0x100
-NO_PERMISSION, GPU_IS_LOST, UNKNOWN_ERROR = 4, 15, 999
+NO_PERMISSION, TIMEOUT, GPU_IS_LOST, RESET_REQUIRED, UNKNOWN_ERROR = 4, 10, 15, 16, 999
+TURING = 6
+LINK_DOWN, LINK_ACTIVE, LINK_ASLEEP = 0, 1, 2
+FABRIC_NOT_STARTED, FABRIC_IN_PROGRESS, FABRIC_COMPLETED = 1, 2, 3
+FABRIC_HEALTHY, FABRIC_UNHEALTHY, FABRIC_LIMITED = 1, 2, 3
 
 
 def _numbers(names):
@@ -33,13 +37,21 @@ class Instance(ctypes.Structure):
     _fields_ = _NAMES + _numbers("present error gi ci memory_mib")
 
 
+class Link(ctypes.Structure):
+    _fields_ = _numbers("state remote_bus remote_port")
+
+
 class Card(ctypes.Structure):
     _fields_ = (
         *_NAMES,
         *_numbers("present error hung bus minor numa memory_mib architecture nvlink_group"),
         *_numbers("mig_enabled supported_events recovery_action ecc_uncorrectable"),
-        *_numbers("remap_pending remap_failed persistence energy_mj"),
+        *_numbers("remap_pending remap_failed energy_mj"),
+        *_numbers("reserved_mib reset_required retirement_pending sram_failed compute_mode"),
+        *_numbers("fabric_state fabric_status fabric_summary"),
+        *_numbers("clock_reasons pcie_lanes performance_state link_count"),
         *_numbers("registered_events registrations"),
+        ("links", Link * 18),
         ("instances", Instance * 8),
     )
 
@@ -57,16 +69,27 @@ class Card(ctypes.Structure):
                 slot.uuid, slot.name = name.encode(), self.name + f" MIG {profile}".encode()
                 slot.memory_mib, slot.present = memory_mib, 1
 
+    def link_to(self, *ends):
+        """Bring up an NVLink to each (bus, port) of a switch or another card."""
+        for link, (bus, port) in zip(self.links, ends, strict=False):
+            link.state, link.remote_bus, link.remote_port = LINK_ACTIVE, bus, port
+        self.link_count = len(ends)
+
+    def reopen(self):
+        """What is left when the last client lets go, with persistence mode off. It is no reset."""
+        self.energy_mj = self.ecc_uncorrectable = self.retirement_pending = 0
+
     def reset(self):
-        """What `nvidia-smi --gpu-reset` leaves behind."""
-        self.energy_mj = self.ecc_uncorrectable = self.remap_pending = 0
+        """What `nvidia-smi --gpu-reset` leaves behind, but for MIG instances: a test sets those."""
+        self.reopen()
+        self.remap_pending = self.reset_required = 0
         self.recovery_action = min(self.recovery_action, 0)
 
 
 class Driver(ctypes.Structure):
     _fields_ = (
         ("driver_version", ctypes.c_char * 80),
-        *_numbers("driver_loaded privileged wait_error initialized waits"),
+        *_numbers("driver_loaded privileged wait_error initialized waits newest_fabric_version"),
         ("cards", Card * 16),
     )
 
@@ -83,6 +106,7 @@ class NvmlMachine:
             self.driver = Driver.from_buffer(mmap.mmap(file.fileno(), 0))
         self.driver.driver_version = b"580.65.06"
         self.driver.driver_loaded = self.driver.privileged = 1
+        self.driver.newest_fabric_version = 3
         os.mkfifo(folder / "events")
         self._events = (folder / "events").open("r+b", buffering=0)
         self.reboot()
@@ -95,6 +119,7 @@ class NvmlMachine:
             "NVML_STANDIN": str(self.folder),
             "GPUBUS_KERNEL_LOG": str(self.folder / "kmsg"),
             "GPUBUS_BOOT_ID_FILE": str(self.folder / "boot_id"),
+            "GPUBUS_PCI_DEVICES": str(self.folder / "pci"),
             "GPUBUS_STATE_DIR": str(self.folder / "state"),
         }
 
@@ -108,13 +133,22 @@ class NvmlMachine:
             "architecture": 9,
             "supported_events": 0x11F,
             "recovery_action": UNSUPPORTED,
-            "persistence": 1,
+            "pcie_lanes": 16,
             "energy_mj": 5_000_000,
             "present": 1,
         }
         for field, value in (defaults | fields).items():
             setattr(card, field, value)
+        self.add_pci_device(card.pci)
         return card
+
+    def add_pci_device(self, pci, driver="nvidia"):
+        """A card as /sys/bus/pci/devices lists it, whether or not NVML does."""
+        device = self.folder / "pci" / f"{pci}.0"
+        if not device.exists():
+            device.mkdir(parents=True)
+            (device / "class").write_text("0x030200\n")
+            (device / "driver").symlink_to(f"../../drivers/{driver}")
 
     def raise_xid(self, gpu, xid, gi=None, ci=None):
         """Lost, as on a real card, unless the agent has registered: wait for `healthy` first."""

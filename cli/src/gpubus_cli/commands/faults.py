@@ -47,6 +47,10 @@ class HoldSettings(NodeSettings, frozen=True, kw_only=True):
     reason: Annotated[str, about("Why.", min_length=1, max_length=MAX_TEXT_LENGTH)]
 
 
+class ResumeSettings(NodeSettings, frozen=True, kw_only=True):
+    reset: Annotated[str, about("The UUID of a GPU that you have reset.")] = ""
+
+
 class WatchSettings(BusSettings, frozen=True, kw_only=True):
     node: Annotated[str | None, about("Only this node.")] = None
     gpu: Annotated[str | None, about("Only this GPU.")] = None
@@ -86,9 +90,16 @@ async def pause(settings: NodeSettings) -> None:
     await _send(settings, Command(kind="pause"), done)
 
 
-async def resume(settings: NodeSettings) -> None:
-    """End a pause: the agent opens the driver and runs its start-up checks."""
-    await _send(settings, Command(kind="resume"), f"Ended the pause of {settings.node}.")
+async def resume(settings: ResumeSettings) -> None:
+    """End a pause: the agent opens the driver and runs its start-up checks.
+
+    The driver does not show every reset. The GPU that --reset names loses its faults if it passes
+    the checks; a hold stays. For several GPUs, run the command once for each.
+    """
+    done = f"Ended the pause of {settings.node}."
+    if not settings.reset:
+        done += " If you reset a GPU and it stays out, run this again with --reset GPU."
+    await _send(settings, Command(kind="resume", gpu=settings.reset), done)
 
 
 async def _send(settings: NodeSettings, command: Command, done: str) -> None:

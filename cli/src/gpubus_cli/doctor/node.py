@@ -95,7 +95,8 @@ async def _driver(options: NodeCheckSettings, needed: bool) -> tuple[Finding, st
         return Finding("driver", "failed", f"No GPU driver: {error}.", fix), None
     nvidia = any(poll.card and poll.card.gpu.vendor == "nvidia" for poll in polls.values())
     version = survey.driver_version
-    if errors := [f"{poll.gpu}: {poll.error}" for poll in polls.values() if not poll.card]:
+    errors = [f"{poll.gpu}: {poll.error}" for poll in polls.values() if not poll.card]
+    if errors := errors + [f"a card that it counts: {why}" for why in survey.unopened]:
         problem = f"Driver {version} cannot read {'; '.join(errors)}."
     elif not polls:
         problem = f"Driver {version} sees no card."

@@ -1,6 +1,6 @@
 """Opening and closing the faults in a state."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from datetime import datetime, timedelta
 from typing import Any
 
@@ -9,10 +9,12 @@ from msgspec.structs import replace
 from gpubus.model.devices import Gpu
 from gpubus.protocol.agent import Event
 from gpubus_health.gpu_state import Fault, GpuState
-from gpubus_health.policy import ENDED_BY_RESET, GRAVE
+from gpubus_health.policy import ADVICE, ENDED_BY_RESET, GRAVE
 from gpubus_health.scope import reaches
 
 MAX_FAULTS = 64
+# Each of these raises the ECC count and queues a remap. Its own verdict and scope cover both.
+MEMORY_XIDS = frozenset({48, 94, 95})
 # An Xid may name a MIG instance so new that the agent has yet to describe it.
 _NEW_INSTANCE_WINDOW = timedelta(seconds=60)
 
@@ -79,11 +81,47 @@ def driver_now_asks(state: GpuState, recovery_action: int) -> GpuState:
 
 
 def redescribe(state: GpuState, card: Gpu, now: datetime) -> GpuState:
-    """The card answers, so it is not lost. A fault of MIG instances goes when they do."""
+    """A fault of MIG instances goes when they do, unless it was in memory that others will get."""
+    destroyed = _instances(state.card) - _instances(card)
     kept = []
-    for fault in close(state, "gpu_lost").faults:
+    for fault in state.faults:
+        if fault.xid in MEMORY_XIDS and destroyed.intersection(fault.instances):
+            kept.append(_left_in_memory(fault))
         is_new = state.card is None or now - fault.time < _NEW_INSTANCE_WINDOW
         bound = _bind(fault, card) if is_new and not fault.instances else fault
         if bound.whole_card or bound.reached(card):
             kept.append(bound)
     return replace(state, card=card, last_seen=now, faults=tuple(kept))
+
+
+def _instances(card: Gpu | None) -> set[str]:
+    return {part.uuid for part in card.mig or ()} if card else set()
+
+
+def _left_in_memory(fault: Fault) -> Fault:
+    """NVML hides pending remaps while instances exist, so one is assumed until it says none."""
+    message = (
+        f"Xid {fault.xid} was on a MIG instance that is gone, but its bad memory row is remapped "
+        f"only by a reset. {ADVICE['reset_gpu']}"
+    )
+    return replace(fault, reason="remap_pending", message=message, gi=None, ci=None, instances=())
+
+
+class DegradedOut:
+    """Counts the fleet's GPUs that are out for being degraded, against the operator's cap."""
+
+    def __init__(self, states: Mapping[str, GpuState], cap: int) -> None:
+        self._states = states
+        self._cap = cap
+        self._out: set[str] = set()
+
+    def note(self, state: GpuState) -> None:
+        if state.node and state.has("degraded"):
+            self._out.add(state.gpu)
+        else:
+            self._out.discard(state.gpu)
+
+    def has_room(self, gpu: str) -> bool:
+        """Whether this GPU may be among them. A forgotten GPU takes no place."""
+        others = (other for other in self._out if other != gpu and other in self._states)
+        return sum(1 for _ in others) < self._cap

@@ -9,8 +9,20 @@ from gpubus.protocol.agent import Reading
 from gpubus.protocol.messages import Message
 from gpubus_health.scope import reaches
 
+# These end when their cause does. They say nothing of the card's wear, so they are no strikes.
+_SELF_ENDING = ("degraded", "fabric_failed")
+
+
+class UnknownCause(Struct, frozen=True, gc=False):
+    """Why a device without a fault cannot be called healthy."""
+
+    reason: str
+    message: str
+
 
 class Fault(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
+    """One cause that keeps a GPU, or some of its MIG instances, out of service."""
+
     reason: str
     action: str
     message: str
@@ -51,6 +63,8 @@ class GpuState(Message, frozen=True, kw_only=True):
     reading: Reading | None = None  # None until the start-up checks
     read_at: datetime | None = None
     unmonitored: str | None = field(default=None, name="blind")  # why a fault would be missed
+    not_ready: UnknownCause | None = None  # it has no fault, but would run no CUDA program
+    degraded: str | None = None  # what slows it
     driver_asks: int = 0  # the recovery action, by poll or Xid 154
     memory_xid_at: datetime | None = None
 
@@ -65,8 +79,12 @@ class GpuState(Message, frozen=True, kw_only=True):
 
     @property
     def lost(self) -> bool:
-        return any(fault.reason == "gpu_lost" for fault in self.faults)
+        return self.has("gpu_lost")
+
+    def has(self, reason: str) -> bool:
+        return any(fault.reason == reason for fault in self.faults)
 
     @property
     def failing(self) -> bool:
-        return any(f.whole_card or f.instances for f in self.faults)
+        lasting = (fault for fault in self.faults if fault.reason not in _SELF_ENDING)
+        return any(fault.whole_card or fault.instances for fault in lasting)

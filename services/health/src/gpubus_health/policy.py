@@ -2,21 +2,28 @@
 
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Annotated, Self, get_args
 
 from gpubus.base.errors import UserError
-from gpubus.base.settings import about
+from gpubus.base.settings import Settings, about
 from gpubus.xids import RECOVERY_ACTION_CHANGED, Action, meaning
 
 XidActions = Annotated[tuple[str, ...], about("Overrides of the Xid table, like 13=reset_gpu.")]
+
+# The reasons that `--ignore-checks` can switch off.
+CHECKS = (
+    *("recovery_action", "ecc_errors", "remap_pending", "remap_failed", "sram_errors"),
+    *("vendor_alarm", "fabric_not_ready", "fabric_failed", "compute_prohibited"),
+    *("pcie_failed", "sxid", "degraded"),
+)
 
 # An action from this list takes devices out of service. The gravest comes last.
 GRAVE: tuple[Action, ...] = ("reset_gpu", "reboot_node", "support")
 
 ADVICE: dict[Action, str] = {
-    "ignore": "Nothing needs doing.",
-    "restart_app": "Restart the application; the GPU is fine.",
+    "ignore": "This needs no action.",
+    "restart_app": "Restart the application.",
     "reset_gpu": "Drain and reset the GPU, or reboot the node.",
     "reboot_node": "Drain and reboot the node.",
     "support": "Have the GPU inspected, then run `gpubus clear`.",
@@ -70,13 +77,35 @@ def catalog_action(xid: int, text: str = "", recovery_action: int | None = None)
     return "ignore" if decided_by == "text" else "restart_app"
 
 
+class PolicySettings(Settings, frozen=True, kw_only=True):
+    xid_actions: XidActions = ()
+    ignore_checks: Annotated[
+        tuple[str, ...], about("Reasons for which no card is taken out, like fabric_not_ready.")
+    ] = ()
+    max_degraded_out: Annotated[
+        int, about("Take degraded cards out of service, up to this many in the fleet.", ge=0)
+    ] = 0
+
+
 @dataclass(frozen=True)
 class Policy:
+    """The operator's say in what takes a device out."""
+
     overrides: Mapping[int, Action] = field(default_factory=dict)
     enabled: frozenset[int] = frozenset()  # grave, whatever the catalog says
     disabled: frozenset[int] = frozenset()
     enable_all: bool = False
-    disable_all: bool = False  # polled facts are ignored too
+    disable_all: bool = False  # all `CHECKS` are ignored too
+    ignored_checks: frozenset[str] = frozenset()
+    max_degraded_out: int = 0
+
+    @classmethod
+    def from_settings(cls, settings: PolicySettings, environment: Mapping[str, str]) -> Self:
+        ignored = frozenset(name.strip().lower() for name in settings.ignore_checks)
+        if unknown := sorted(ignored.difference(CHECKS)):
+            raise UserError(f"--ignore-checks: {unknown[0]!r} is not one of {', '.join(CHECKS)}")
+        policy = cls.read(settings.xid_actions, environment)
+        return replace(policy, ignored_checks=ignored, max_degraded_out=settings.max_degraded_out)
 
     @classmethod
     def read(cls, overrides: Iterable[str], environment: Mapping[str, str]) -> Self:
@@ -89,6 +118,9 @@ class Policy:
             enable_all,
             disable_all and not enable_all,
         )
+
+    def heeds(self, check: str) -> bool:
+        return not self.disable_all and check not in self.ignored_checks
 
     def action(self, xid: int, text: str = "", recovery_action: int | None = None) -> Action:
         if xid in self.overrides:

@@ -18,9 +18,6 @@ STRIKES_TO_LOCK = 3
 STRIKE_WINDOW = timedelta(hours=24)
 JOURNALS_REMEMBERED = 4
 
-# Each of these raises the ECC count and queues a remap. Its own verdict and scope cover both.
-_MEMORY_XIDS = frozenset({48, 94, 95})
-
 
 class Change(NamedTuple):
     """What an event has to tell the devices that it reaches."""
@@ -45,8 +42,8 @@ def is_next(state: GpuState, event: Event) -> bool:
     return event.after <= state.judged.get(event.journal, 0) < event.seq
 
 
-def step(state: GpuState, event: Event, policy: Policy) -> Step:
-    """Judges the event that `is_next`."""
+def step(state: GpuState, event: Event, policy: Policy, may_take_out: bool = False) -> Step:
+    """Judges the event that `is_next`. `may_take_out`: if the GPU is degraded, the cap has room."""
     after = mark_judged(state, event.journal, event.seq)
     if state.node not in (None, event.node) and event.card is None:
         return after, None  # from the node that the card has left
@@ -54,6 +51,9 @@ def step(state: GpuState, event: Event, policy: Policy) -> Step:
     if event.source == "kernel_log" and event.log_position <= after.log_floor:
         return after, None
     after, change = TRANSITIONS[event.kind](after, event, policy)
+    if event.reading is not None:
+        after, about_speed = _follow_degradation(state, after, event, may_take_out)
+        change = change or about_speed
     if after.failing and not state.failing:
         recent = (at for at in after.strikes if event.time - at < STRIKE_WINDOW)
         strikes = (*recent, event.time)[-STRIKES_TO_LOCK:]
@@ -63,6 +63,23 @@ def step(state: GpuState, event: Event, policy: Policy) -> Step:
         change = Change("repeated_faults", message, "support")
         after = _open(after, event, change)
     return after, change
+
+
+def _follow_degradation(
+    before: GpuState, state: GpuState, event: Event, may_take_out: bool
+) -> Step:
+    take_out = may_take_out and state.degraded is not None
+    if (state.degraded, take_out) == (before.degraded, state.has("degraded")):
+        return state, None
+    state = faults.close(state, "degraded")
+    if state.degraded is None:
+        return state, Change("recovered", "The GPU is no longer degraded.")
+    if not take_out:
+        return state, Change("degraded", state.degraded)
+    change = Change(
+        "degraded", f"{state.degraded} It is out of service until that ends.", "inspect"
+    )
+    return _open(state, event, change), change
 
 
 def mark_judged(state: GpuState, journal: str, seq: int) -> GpuState:
@@ -90,7 +107,7 @@ def _xid(state: GpuState, event: Event, policy: Policy) -> Step:
     times = f", {event.count} times" if event.count > 1 else ""
     message = f"Xid {event.xid}{times}: {meaning(event.xid).description}. {ADVICE[action]}"
     change = Change("xid", message, action, event.xid, given(event.gi), given(event.ci))
-    if event.xid in _MEMORY_XIDS:
+    if event.xid in faults.MEMORY_XIDS:
         state = replace(state, memory_xid_at=event.time)
     if event.xid == RECOVERY_ACTION_CHANGED:
         asked = stated_recovery_action(event.xid, event.text, event.recovery_action)
@@ -101,6 +118,14 @@ def _xid(state: GpuState, event: Event, policy: Policy) -> Step:
     return (_open(state, event, change) if action in GRAVE else state), change
 
 
+def _fault(state: GpuState, event: Event, policy: Policy) -> Step:
+    alarm = event.alarm
+    if alarm is None or not policy.heeds(alarm.code):
+        return state, None
+    change = Change(alarm.code, f"{alarm.text}. {ADVICE[alarm.action]}", alarm.action)
+    return (_open(state, event, change) if alarm.grave else state), change
+
+
 def _check(state: GpuState, event: Event, policy: Policy) -> Step:
     before = state
     if state.node != event.node and event.card:
@@ -109,6 +134,8 @@ def _check(state: GpuState, event: Event, policy: Policy) -> Step:
     elif state.boot != event.boot:
         state = faults.outlive(state)
     state = replace(state, boot=event.boot, unmonitored=event.unmonitored)
+    if event.reading is not None or (event.card and event.unmonitored is None):
+        state = faults.close(state, "gpu_lost")
     if event.card:
         state = faults.redescribe(state, event.card, event.time)
     if event.reading is not None:
@@ -117,7 +144,8 @@ def _check(state: GpuState, event: Event, policy: Policy) -> Step:
     if opened := [fault for fault in state.faults if fault.event_id == event.id]:
         worst = faults.gravest(opened)
         return state, Change(worst.reason, worst.message, worst.action)
-    if before.failing and not state.failing:
+    was_out, is_out = (one.failing or one.has("fabric_failed") for one in (before, state))
+    if was_out and not is_out:
         return state, Change("recovered", "The fault is gone, and the GPU passes its checks.")
     return state, None
 
@@ -131,7 +159,7 @@ def _gone(state: GpuState, event: Event, _: Policy) -> Step:
     if state.lost or state.node is None:
         return state, None
     message = (
-        "The GPU has vanished or no longer answers. Reboot the node; "
+        f"{event.text or 'The GPU has vanished or no longer answers'}. Reboot the node; "
         "if the card was removed on purpose, run `gpubus clear`."
     )
     change = Change("gpu_lost", message, "reboot_node")
@@ -153,6 +181,7 @@ def _clear(state: GpuState, event: Event, _: Policy) -> Step:
 
 TRANSITIONS: dict[EventKind, Callable[[GpuState, Event, Policy], Step]] = {
     "xid": _xid,
+    "fault": _fault,
     "check": _check,
     "reset": _reset,
     "gone": _gone,

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from datetime import datetime
-from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -10,18 +9,11 @@ from gpubus.protocol.agent import Event
 from gpubus.protocol.health import DeviceGroup, Judgement
 from gpubus_health.faults import gravest
 from gpubus_health.gpu_state import Fault, GpuState
+from gpubus_health.gpu_state import UnknownCause as UnknownCause
 from gpubus_health.scope import reaches
 from gpubus_health.transitions import Change
 
 Groups = tuple[DeviceGroup, ...]
-
-
-class UnknownCause(NamedTuple):
-    """Why a device without a fault cannot be called healthy."""
-
-    reason: str
-    message: str
-
 
 CATCHING_UP = UnknownCause("catching_up", "Health has not judged all of this GPU's events yet.")
 
@@ -29,14 +21,19 @@ CATCHING_UP = UnknownCause("catching_up", "Health has not judged all of this GPU
 def standing(state: GpuState, unknown: UnknownCause | None, now: datetime) -> Groups:
     """The devices, grouped by the gravest thing that is true of each."""
     card = state.card
-    if card is None or not card.devices:
+    if card is None:
         return ()
+    open_faults = (*state.faults, state.hold) if state.hold else state.faults
+    if not card.devices:  # in MIG mode with no instance
+        whole = [fault for fault in open_faults if fault.whole_card]
+        return (_failed(state, gravest(whole), ()),) if whole else ()
     if unknown is None and state.unmonitored:
         unknown = UnknownCause("unmonitored", f"Faults would go unseen: {state.unmonitored}.")
-    if not (state.faults or state.hold):
+    unknown = unknown or state.not_ready
+    if not open_faults:
         return (_without_fault(state, unknown, now, tuple([device.id for device in card.devices])),)
     causes: dict[str, Fault] = {}
-    for fault in (*state.faults, state.hold) if state.hold else state.faults:
+    for fault in open_faults:
         for device in fault.reached(card):
             causes[device.id] = gravest((causes.get(device.id, fault), fault))
     members: dict[Fault | None, list[str]] = {}
@@ -72,13 +69,14 @@ def _failed(state: GpuState, fault: Fault, devices: tuple[str, ...]) -> DeviceGr
 def _without_fault(
     state: GpuState, unknown: UnknownCause | None, now: datetime, devices: tuple[str, ...]
 ) -> DeviceGroup:
+    reason, message = ("degraded", state.degraded) if state.degraded else ("ok", "In service.")
     return DeviceGroup(
         gpu=state.gpu,
         devices=devices,
         state="unknown" if unknown else "healthy",
         action="none",
-        reason=unknown.reason if unknown else "ok",
-        message=unknown.message if unknown else "In service.",
+        reason=unknown.reason if unknown else reason,
+        message=unknown.message if unknown else message,
         time=now,
     )
 
@@ -93,11 +91,11 @@ def told(state: GpuState, groups: Groups, event: Event, change: Change) -> Itera
         if reached is not None and not (devices := tuple(d for d in devices if d in reached)):
             continue
         if group.state == "healthy":
-            group = replace(
-                group, action=change.action, reason=change.reason, message=change.message
-            )
+            group = replace(group, action=change.action)
+        if group.reason == "ok":
+            group = replace(group, reason=change.reason, message=change.message)
         elif group.event_id != event.id and not group.message.startswith(change.message):
-            # A mild event must not hide why the device is out, nor what to do about it.
+            # A mild event must not hide why the device is out or degraded, nor what to do about it.
             group = replace(group, message=f"{group.message} Also: {change.summary}")
         yield replace(group, devices=devices, xid=change.xid, event_id=event.id, time=event.time)
 
@@ -147,7 +145,7 @@ def judgement(event: Event, change: Change, messages: Groups) -> Judgement:
         action=change.action,
         reason=change.reason,
         message=change.message,
-        detail=event.text if event.kind == "xid" else "",
+        detail=event.text if event.kind in ("xid", "fault") else "",
         event_id=event.id,
         time=event.time,
     )

@@ -73,6 +73,9 @@ class HardwareSettings(Settings, frozen=True, kw_only=True):
     mig_capabilities: Annotated[Path, about("Where the driver lists MIG's device nodes.")] = Path(
         "/proc/driver/nvidia/capabilities"
     )
+    pci_devices: Annotated[Path, about("Where the kernel lists PCI devices.")] = Path(
+        "/sys/bus/pci/devices"
+    )
     poll_seconds: Annotated[float, about("Time between polls of each card.", gt=0, le=3600)] = 10
     hang_seconds: Annotated[float, about("A driver call that takes longer hangs.", gt=0)] = 20
 

@@ -19,16 +19,21 @@ MAX_TEXT_LENGTH = 500
 Text = Annotated[str, Meta(max_length=MAX_TEXT_LENGTH)]
 Name = Annotated[str, Meta(min_length=1, max_length=253)]
 Uint32 = Annotated[int, Meta(ge=0, le=0xFFFFFFFF)]
-EventKind = Literal["xid", "check", "reset", "gone", "hold", "clear"]
+# A health service that does not know a kind refuses the event, and the agent keeps it.
+EventKind = Literal["xid", "fault", "check", "reset", "gone", "hold", "clear"]
 Source = Literal["driver", "kernel_log", "operator"]
 
 
 class Alarm(Struct, frozen=True, gc=False):
-    """A fault that a driver without Xids reports for as long as it lasts."""
+    """A fault that has no Xid. In a `Reading` it is reported for as long as it lasts."""
 
     code: str
     action: Literal["ignore", "restart_app", "reset_gpu", "reboot_node", "support"]
     text: str
+
+    @property
+    def grave(self) -> bool:
+        return self.action not in ("ignore", "restart_app")
 
 
 class Reading(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
@@ -39,6 +44,21 @@ class Reading(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     remap_pending: bool | None = None
     remap_failed: bool | None = None
     alarm: Alarm | None = None
+    reset_required: bool = False  # the driver refused a query with that answer
+    retirement_pending: bool | None = None  # of a memory page, on cards before Ampere
+    sram_failed: bool | None = None  # past NVIDIA's threshold for errors in SRAM
+    compute_prohibited: bool = False
+    fabric_registering: bool = False
+    fabric_error: str | None = None
+    degraded: tuple[str, ...] = ()  # what has slowed the card for some time
+
+    @property
+    def may_be_grave(self) -> bool:
+        """Whether health may take the card out for this."""
+        memory = self.ecc_uncorrectable, self.remap_pending, self.remap_failed
+        other = self.recovery_action, self.reset_required, self.fabric_error
+        alarm = self.alarm and self.alarm.grave
+        return any((*memory, self.retirement_pending, self.sram_failed, *other, alarm))
 
 
 class Event(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
@@ -61,6 +81,8 @@ class Event(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     recovery_action: int | None = None
     count: int = 1  # above 1 where a full journal merged repeats
     text: Text = ""  # the log's words, the evidence of a reset, or an operator's reason
+    # fault
+    alarm: Alarm | None = None  # its code is the verdict's reason
     # check
     card: Gpu | None = None
     reading: Reading | None = None
@@ -76,6 +98,7 @@ class Progress(Struct, frozen=True, kw_only=True, gc=False):
     judged: int
     last: int = 0  # in a hello: health has caught up once it has judged this one
     record: Raw = Raw(b"null")
+    unhealthy: dict[str, str] = {}  # in a receipt: why each card or MIG instance is out of service
 
 
 class Hello(Message, frozen=True, kw_only=True):
@@ -99,7 +122,7 @@ class Receipt(Message, frozen=True, kw_only=True):
 
 class Command(Message, frozen=True, kw_only=True):
     kind: Literal["inject", "hold", "clear", "pause", "resume"]
-    gpu: str = ""
+    gpu: str = ""  # with resume: one that the operator has reset
     xid: Uint32 | None = None
     gi: Uint32 | None = None
     ci: Uint32 | None = None

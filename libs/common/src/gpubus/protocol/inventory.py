@@ -49,6 +49,7 @@ class Inventory(Message, frozen=True, kw_only=True):
     gpus: tuple[Gpu, ...]
     simulated: bool = False
     driver_version: str | None = None
+    driver_problem: str = ""  # why the agent does not have the driver open, for people
     memory_scaling: float = 1.0
     core_scaling: float = 1.0
     delivery: Delivery = Delivery()

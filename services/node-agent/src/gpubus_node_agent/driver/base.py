@@ -21,7 +21,32 @@ class DriverUnavailableError(BackendError):
 
 
 class CardLostError(BackendError):
-    pass
+    """The card has left the bus, or no longer answers."""
+
+
+class ResetRequiredError(BackendError):
+    """The driver will not describe the card until it has been reset."""
+
+
+class NoAccessError(BackendError):
+    """The card is sound for all we know, but this process may not open it."""
+
+
+class LinkEnd(Struct, frozen=True):
+    """The far end of an NVLink: a GPU or a switch. None where the driver cannot say."""
+
+    pci: str | None = None
+    port: int | None = None
+
+
+class Performance(Struct, frozen=True, kw_only=True):
+    """One moment's signs of a slow card. None means that the driver cannot say."""
+
+    clock_limits: frozenset[str] | None = None  # of "power_brake", "thermal" and "slowdown"
+    pcie_lanes: int | None = None
+    saving_power: bool = False  # An idle card may narrow its PCIe link.
+    nvlinks_up: dict[int, LinkEnd] | None = None
+    fabric_limited: bool = False
 
 
 class PolledGpu(Struct, frozen=True, kw_only=True):
@@ -31,8 +56,8 @@ class PolledGpu(Struct, frozen=True, kw_only=True):
     reading: Reading = Reading()
     # The /dev paths of the card, and of each MIG instance, by UUID. No shared control nodes.
     device_nodes: dict[str, tuple[str, ...]]
-    # Counts that only grow until the card is reset.
-    since_reset: dict[str, int] = {}
+    performance: Performance = Performance()
+    energy_mj: int | None = None  # since the driver last started the card
     unmonitored: str | None = None  # why faults on this card would be missed
     no_events: str | None = None  # why `wait` reports nothing; the kernel log can make up for that
 

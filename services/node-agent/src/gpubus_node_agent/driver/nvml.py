@@ -2,7 +2,7 @@
 
 import ctypes
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -10,17 +10,19 @@ from typing import Any
 import pynvml
 
 from gpubus.model.devices import Gpu, MigInstance
-from gpubus.protocol.agent import Reading
 from gpubus_node_agent.driver.base import (
     BackendError,
     CardLostError,
     DriverUnavailableError,
+    LinkEnd,
+    NoAccessError,
     PolledGpu,
+    ResetRequiredError,
     Xid,
 )
+from gpubus_node_agent.driver.nvml_library import LIBRARY, preload
+from gpubus_node_agent.driver.nvml_signs import SignReader, optional, pci_address
 
-LIBRARY = "libnvidia-ml.so.1"
-_LIBRARY_FOLDERS = ("usr/lib64", "usr/lib/*-linux-gnu", "usr/lib", "lib64", "lib/*-linux-gnu")
 _XID_EVENT = pynvml.nvmlEventTypeXidCriticalError
 # These carry no data, and only prompt a poll.
 _POLL_EVENTS = (
@@ -37,16 +39,14 @@ _ARCHITECTURES = {
     for name, value in vars(pynvml).items()
     if name.startswith("NVML_DEVICE_ARCH_") and name != "NVML_DEVICE_ARCH_UNKNOWN"
 }
-_NOT_AVAILABLE = (pynvml.NVML_ERROR_NOT_SUPPORTED, pynvml.NVML_ERROR_FUNCTION_NOT_FOUND)
+_ERROR_KINDS = {
+    pynvml.NVML_ERROR_RESET_REQUIRED: ResetRequiredError,
+    pynvml.NVML_ERROR_NO_PERMISSION: NoAccessError,
+}
 _NO_MIG_RIGHTS = (
     "the agent lacks the rights to see MIG events; run it privileged, "
     "or with NVIDIA_MIG_MONITOR_DEVICES=all"
 )
-
-
-def find_library(driver_root: Path) -> Path | None:
-    found = (path for f in _LIBRARY_FOLDERS for path in driver_root.glob(f"{f}/{LIBRARY}"))
-    return next(found, None)
 
 
 class NvmlBackend:
@@ -60,19 +60,18 @@ class NvmlBackend:
         self._uuids: dict[int | None, str] = {}  # by address: handles never compare equal
         self._no_events: dict[str, str] = {}
         self._linked: dict[tuple[str, str], bool] = {}
+        self._link_ends: dict[str, dict[int, LinkEnd]] = {}
 
     def open(self) -> str:
-        if self._driver_root != Path("/") and (library := find_library(self._driver_root)):
-            # pynvml asks for the bare name, which the loader then finds already loaded.
-            with suppress(OSError):
-                ctypes.CDLL(str(library))
+        load_errors = preload(self._driver_root)
         try:
             pynvml.nvmlInit()
             self._events = pynvml.nvmlEventSetCreate()
             return str(pynvml.nvmlSystemGetDriverVersion())
         except pynvml.NVMLError as error:
-            missing = error.value == pynvml.NVML_ERROR_LIBRARY_NOT_FOUND
-            why = f"{LIBRARY} was not found" if missing else f"NVML does not start: {error}"
+            why = f"NVML does not start: {error}"
+            if error.value == pynvml.NVML_ERROR_LIBRARY_NOT_FOUND:
+                why = "; ".join(load_errors) or f"{LIBRARY} was not found"
             raise DriverUnavailableError(why) from error
 
     def count(self) -> int:
@@ -111,34 +110,34 @@ class NvmlBackend:
             raise
 
     def _poll(self, uuid: str, handle: Any) -> PolledGpu:
-        pci = pynvml.nvmlDeviceGetPciInfo(handle)
-        on_mig = (_optional(pynvml.nvmlDeviceGetMigMode, handle) or [0])[0]
+        address = pci_address(pynvml.nvmlDeviceGetPciInfo(handle))
+        on_mig = (optional(pynvml.nvmlDeviceGetMigMode, handle) or [0])[0]
         unmonitored = memory = None
         try:
-            memory = _optional(pynvml.nvmlDeviceGetMemoryInfo, handle)
+            memory = optional(pynvml.nvmlDeviceGetMemoryInfo, handle)
         except pynvml.NVMLError_NoPermission:
             # NVML gives no other sign: it just withholds the instances' events.
             unmonitored = _NO_MIG_RIGHTS if on_mig else None
-        numa = _optional(pynvml.nvmlDeviceGetNumaNodeId, handle)
+        numa = optional(pynvml.nvmlDeviceGetNumaNodeId, handle)
         gpu = Gpu(
             uuid=uuid,
             model=pynvml.nvmlDeviceGetName(handle),
             memory_mib=memory.total >> 20 if memory else None,
-            pci=(address := f"{pci.domain:04x}:{pci.bus:02x}:{pci.device:02x}"),
+            reserved_mib=_reserved_mib(handle, memory.total >> 20) if memory else 0,
+            pci=address,
             numa=_numa_of_slot(address) if numa is None else numa,
-            architecture=_ARCHITECTURES.get(_optional(pynvml.nvmlDeviceGetArchitecture, handle)),
+            architecture=_ARCHITECTURES.get(optional(pynvml.nvmlDeviceGetArchitecture, handle)),
             peers=tuple(peer for peer in sorted(self._handles) if self._is_linked(uuid, peer)),
             mig=tuple(_mig_instances(handle)) if on_mig else None,
             devices=(),
         )
-        reading = _reading(handle)
+        signs = SignReader(handle, self._link_ends.setdefault(uuid, {})).read()
         return PolledGpu(
             gpu=gpu,
-            reading=reading,
-            device_nodes=self._device_nodes(
-                gpu, _optional(pynvml.nvmlDeviceGetMinorNumber, handle)
-            ),
-            since_reset=_since_reset(handle, reading),
+            reading=signs.reading,
+            device_nodes=self._device_nodes(gpu, optional(pynvml.nvmlDeviceGetMinorNumber, handle)),
+            performance=signs.performance,
+            energy_mj=signs.energy_mj,
             unmonitored=unmonitored,
             no_events=self._no_events.get(uuid),
         )
@@ -186,23 +185,8 @@ def _translated(doing: str) -> Iterator[None]:
     except (pynvml.NVMLError_DriverNotLoaded, pynvml.NVMLError_Uninitialized) as error:
         raise DriverUnavailableError(f"NVML lost the driver: {error}") from error
     except pynvml.NVMLError as error:
-        raise BackendError(f"NVML failed {doing}: {error}") from error
-
-
-def _optional(function: Callable[..., Any], *arguments: Any) -> Any:
-    try:
-        return function(*arguments)
-    except pynvml.NVMLError as error:
-        if error.value in _NOT_AVAILABLE:
-            return None
-        raise
-
-
-def _counter(function: Callable[..., Any], *arguments: Any) -> Any:
-    """Some counters are privileged, and a card that awaits a reset refuses others."""
-    with suppress(pynvml.NVMLError_NoPermission, pynvml.NVMLError_ResetRequired):
-        return _optional(function, *arguments)
-    return None
+        kind = _ERROR_KINDS.get(error.value, BackendError)
+        raise kind(f"NVML failed {doing}: {error}") from error
 
 
 def _address(handle: Any) -> int | None:
@@ -224,35 +208,10 @@ def _mig_instances(parent: Any) -> Iterator[MigInstance]:
         )
 
 
-def _reading(handle: Any) -> Reading:
-    fields = _counter(
-        pynvml.nvmlDeviceGetFieldValues, handle, [pynvml.NVML_FI_DEV_GET_GPU_RECOVERY_ACTION]
-    )
-    has_action = fields is not None and fields[0].nvmlReturn == pynvml.NVML_SUCCESS
-    rows = _counter(pynvml.nvmlDeviceGetRemappedRows, handle)
-    return Reading(
-        recovery_action=fields[0].value.uiVal if has_action else None,
-        ecc_uncorrectable=_counter(
-            pynvml.nvmlDeviceGetTotalEccErrors,
-            handle,
-            pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED,
-            pynvml.NVML_VOLATILE_ECC,
-        ),
-        remap_pending=bool(rows[2]) if rows else None,
-        remap_failed=bool(rows[3]) if rows else None,
-    )
-
-
-def _since_reset(handle: Any, reading: Reading) -> dict[str, int]:
-    # Without persistence mode these also start again whenever the last client, which may be the
-    # agent, lets go of the card.
-    if not _counter(pynvml.nvmlDeviceGetPersistenceMode, handle):
-        return {}
-    counts = {
-        "energy": _counter(pynvml.nvmlDeviceGetTotalEnergyConsumption, handle),
-        "memory error": reading.ecc_uncorrectable,
-    }
-    return {name: count for name, count in counts.items() if count is not None}
+def _reserved_mib(handle: Any, total_mib: int) -> int:
+    """What the first version of the call counts in its total, though no program can have it."""
+    memory = optional(pynvml.nvmlDeviceGetMemoryInfo, handle, pynvml.nvmlMemory_v2)
+    return max(0, total_mib - ((memory.total - memory.reserved) >> 20)) if memory else 0
 
 
 def _numa_of_slot(pci: str) -> int | None:

@@ -23,7 +23,9 @@ from gpubus_node_agent.driver.base import (
     BackendError,
     CardLostError,
     DriverUnavailableError,
+    NoAccessError,
     PolledGpu,
+    ResetRequiredError,
     Xid,
 )
 
@@ -39,6 +41,7 @@ class Options(Struct, frozen=True, kw_only=True):
     driver_root: str
     capabilities: str
     ascend_chips: str | None
+    vnpu_dir: str | None = None
     poll_seconds: float
     hang_seconds: float
 
@@ -53,6 +56,7 @@ class Surveyed(Struct, frozen=True, tag=True):
 
     driver_version: str
     gpus: tuple[str, ...]
+    unopened: tuple[str, ...]  # the error of each card that the driver counts but cannot open
 
 
 class Polled(Struct, frozen=True, tag=True):
@@ -61,17 +65,14 @@ class Polled(Struct, frozen=True, tag=True):
     card: PolledGpu | None = None
     error: str | None = None
     lost: bool = False
+    reset_required: bool = False
 
 
 class NoDriver(Struct, frozen=True, tag=True):
     why: str
 
 
-class Unopened(Struct, frozen=True, tag=True):
-    why: str
-
-
-Report = Surveyed | Polled | Xid | NoDriver | Unopened
+Report = Surveyed | Polled | Xid | NoDriver
 
 
 class _Worker:
@@ -127,7 +128,7 @@ class _Worker:
     def _survey(self) -> NoReturn:
         self._backend, driver_version = _open_backend(self._options)
         self._attach_all(self._backend.count())
-        self._send(Surveyed(driver_version, tuple(self._wake)))
+        self._send(Surveyed(driver_version, tuple(self._wake), tuple(self._attach_errors.values())))
         self._surveyed.set()
         self._start(self._wait)
         while True:
@@ -148,11 +149,11 @@ class _Worker:
             gpu = self._backend.attach(index)
         except DriverUnavailableError:
             raise
+        except NoAccessError:  # The driver also counts cards that a container was not given.
+            return
         except BackendError as error:
             # It has no name, so it stays out of the inventory until it answers.
-            if self._attach_errors.get(index) != str(error):
-                self._attach_errors[index] = str(error)
-                self._send(Unopened(str(error)))
+            self._attach_errors[index] = str(error)
             return
         wake = threading.Event()
         if self._wake.setdefault(gpu, wake) is wake:
@@ -173,12 +174,13 @@ class _Worker:
                 self._send(Polled(gpu, request, self._with_wait_problem(card)))
             except DriverUnavailableError:
                 raise
-            except CardLostError:
-                self._send(Polled(gpu, request, lost=True))
+            except CardLostError as error:
+                self._send(Polled(gpu, request, error=str(error), lost=True))
                 del self._wake[gpu]
                 return
             except BackendError as error:
-                self._send(Polled(gpu, request, error=str(error)))
+                needs_reset = isinstance(error, ResetRequiredError)
+                self._send(Polled(gpu, request, error=str(error), reset_required=needs_reset))
                 pause = min(pause, _RETRY_SECONDS)
             time.sleep(_POLL_GAP_SECONDS)
             wake.wait(pause)
@@ -212,7 +214,8 @@ class _Worker:
 
 
 def _counters(card: PolledGpu) -> tuple[object, ...]:
-    return card.reading.ecc_uncorrectable, card.reading.remap_pending
+    reading = card.reading
+    return reading.ecc_uncorrectable, reading.remap_pending, reading.retirement_pending
 
 
 def _open_backend(options: Options) -> tuple[Backend, str]:
@@ -225,7 +228,8 @@ def _open_backend(options: Options) -> tuple[Backend, str]:
     try:
         return backend, backend.open()
     except DriverUnavailableError as no_nvidia:
-        backend = DcmiBackend(root, Path(options.ascend_chips) if options.ascend_chips else None)
+        chips, vnpus = (Path(p) if p else None for p in (options.ascend_chips, options.vnpu_dir))
+        backend = DcmiBackend(root, chips, vnpus)
         try:
             return backend, backend.open()
         except DriverUnavailableError as no_ascend:

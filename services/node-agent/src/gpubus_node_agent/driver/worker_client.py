@@ -6,7 +6,6 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 
 import msgspec
-import structlog
 
 from gpubus.protocol.messages import encode
 from gpubus_node_agent.driver.base import DriverUnavailableError, Xid
@@ -17,10 +16,7 @@ from gpubus_node_agent.driver.worker import (
     PollNow,
     Report,
     Surveyed,
-    Unopened,
 )
-
-log = structlog.get_logger()
 
 _decode = msgspec.json.Decoder(Report).decode
 
@@ -51,8 +47,7 @@ class WorkerClient:
             self._input.write(encode(PollNow(gpu, self._wanted[gpu])) + b"\n")
 
     async def receive(self) -> Surveyed | Polled | Xid:
-        while isinstance(report := await self._read(), Unopened):
-            log.warning("a card cannot be opened", cause=report.why)
+        report = await self._read()
         if isinstance(report, NoDriver):
             raise DriverUnavailableError(report.why)
         # One request at a time for each card, however many Xids ask for one.

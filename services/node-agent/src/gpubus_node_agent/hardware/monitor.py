@@ -6,24 +6,29 @@ from collections.abc import Callable, Iterable
 import msgspec
 import structlog
 from msgspec import Struct
+from msgspec.structs import replace
 
 from gpubus.model.devices import Gpu
-from gpubus.protocol.agent import Reading, Source
+from gpubus.protocol.agent import Alarm, Reading, Source
 from gpubus.protocol.messages import encode
 from gpubus_node_agent.driver.base import PolledGpu, Xid
-from gpubus_node_agent.driver.worker import Polled
+from gpubus_node_agent.driver.worker import Polled, Surveyed
+from gpubus_node_agent.hardware.degradation import SpeedHistory, Speeds
+from gpubus_node_agent.hardware.missing_cards import MissingCards
 from gpubus_node_agent.hardware.xid_duplicates import XidKey
 from gpubus_node_agent.hardware.xid_feed import XidFeed
 from gpubus_node_agent.kernel_log.parser import Entry
 from gpubus_node_agent.node import Node
-from gpubus_node_agent.settings import Sharing
+from gpubus_node_agent.settings import HardwareSettings, Sharing
 from gpubus_node_agent.store.journal import Journal
 
 log = structlog.get_logger()
 
 LogEntries = Iterable[tuple[int, Entry]]  # each with its position
 
-_SAVE_COUNTERS_SECONDS = 300
+_Check = tuple[Gpu | None, Reading | None, str | None]
+
+_REPEAT_POLLS = 6
 
 
 class MonitorState(Struct, kw_only=True):
@@ -35,7 +40,8 @@ class MonitorState(Struct, kw_only=True):
     driver_version: str | None = None
     present: dict[str, Gpu] = {}
     slots: dict[str, str] = {}  # the UUID last seen at each PCI address
-    since_reset: dict[str, dict[str, int]] = {}
+    speeds: dict[str, SpeedHistory] = {}
+    missing_slots: set[str] = set()  # reported in this boot, by address alone
 
 
 class Monitor:
@@ -47,37 +53,43 @@ class Monitor:
         journal: Journal,
         boot: str,
         sharing: Sharing,
+        settings: HardwareSettings,
         poll_now: Callable[[str], int],
         has_log: bool,
     ) -> None:
         self._node = node
         self._journal = journal
         self._sharing = sharing
+        self._settings = settings
         self._has_log = has_log
         self._xids = XidFeed(node, poll_now, has_log)
         self._poll_now = poll_now
-        self._checked: dict[str, tuple[Gpu | None, Reading | None, str | None]] = {}
+        self._checked: dict[str, tuple[_Check, float]] = {}  # with the time it was recorded
+        self._energy_mj: dict[str, int] = {}
         self._no_driver: str | None = None
-        self._saved_at = 0.0
         self.cards: dict[str, PolledGpu] = {}  # as the running worker last saw them
         saved = journal.named(node.name).get("hardware")
         state = msgspec.json.decode(saved, type=MonitorState) if saved else MonitorState(boot=boot)
         if state.boot != boot:
-            state = MonitorState(boot=boot, present=state.present, slots=state.slots)
+            state = MonitorState(
+                boot=boot, present=state.present, slots=state.slots, speeds=state.speeds
+            )
         self.state = state
-        node.outbox.log_position = state.log_position
+        self._speeds = Speeds(state.speeds, settings.poll_seconds)
+        self._missing = MissingCards(node, state.missing_slots, settings.pci_devices)
+        node.events.log_position = state.log_position
 
     def save(self) -> None:
         if not self._xids.has_delayed:
-            self.state.log_position = self._node.outbox.log_position
+            self.state.log_position = self._node.events.log_position
         self._journal.put(self._node.name, "hardware", encode(self.state))
-        self._saved_at = time.monotonic()
 
-    def begin(self, driver_version: str, polls: list[Polled], missed: LogEntries) -> None:
+    def begin(self, survey: Surveyed, polls: list[Polled], missed: LogEntries) -> None:
         """A worker has started. `missed` is what was logged before it did."""
         self._no_driver = None
-        self.state.driver_version = driver_version
+        self.state.driver_version = survey.driver_version
         self._checked.clear()
+        self._energy_mj.clear()
         answering = {poll.gpu for poll in polls if not poll.lost}
         for poll in polls:
             if poll.card:
@@ -90,20 +102,25 @@ class Monitor:
                     uuid, self._sharing.with_devices(card.gpu), None, self._why_unmonitored(card)
                 )
             self._read(missed)
-        for gpu in {*self._node.outbox.gpus, *self.state.present} - answering:
+        undescribed = (p for p in polls if p.gpu not in self.state.slots.values())
+        errors = [*survey.unopened, *(poll.error or "" for poll in undescribed)]
+        self._missing.on_unopened(errors, self.state.slots)
+        for gpu in {*self._node.events.gpus, *self.state.present} - answering:
             self._lose(gpu)
         for poll in polls:
             if not poll.lost:
                 self._report(poll)
-        for gpu in self._node.outbox.gpus:
+        for gpu in self._node.events.gpus:
             self._xids.flush(gpu)
         self._publish()
 
     def end(self, why: str) -> None:
         """No worker runs. The inventory stays as it was, but nobody watches it."""
+        if why != self._no_driver:
+            log.warning("the driver is not open", cause=why)
         self._no_driver = why
         self.cards.clear()
-        for gpu in {*self._node.outbox.gpus, *self.state.present}:
+        for gpu in {*self._node.events.gpus, *self.state.present}:
             self._xids.flush(gpu)
             self._check(gpu, None, None, why)
         self._xids.recovery_actions.clear()
@@ -118,20 +135,32 @@ class Monitor:
         self._report(poll)
         if changed:
             self._publish()
-        elif time.monotonic() - self._saved_at > _SAVE_COUNTERS_SECONDS:
-            self.save()
 
     def on_xid(self, xid: Xid) -> None:
         self._xids.add(self._xid_key(xid.gpu, xid.xid, xid.gi, xid.ci), "driver")
 
     def on_log(self, entries: LogEntries) -> None:
-        position = self._node.outbox.log_position
+        position = self._node.events.log_position
         self._read(entries)
-        if position != self._node.outbox.log_position:
+        if position != self._node.events.log_position:
             self.save()
+
+    def report_missing(self, entries: LogEntries) -> None:
+        """Reports the cards that these lines call dead, and leaves the lines to be read later."""
+        for _, entry in entries:
+            self._missing.on_log(entry, self.state.slots)
 
     def before_clear(self, gpu: str) -> None:
         self._xids.flush(gpu)
+        self._speeds.forget(gpu)  # The operator accepts its links as they are now.
+        if gpu not in self.state.present:
+            self._free_slot_of(gpu)
+        self.save()
+        self._poll_now(gpu)
+
+    def record_reset(self, gpu: str) -> None:
+        self._reset(gpu, "an operator says so", "operator")
+        self._poll_now(gpu)
 
     def account_for(self, gpu: str) -> None:
         if self._no_driver:
@@ -142,15 +171,23 @@ class Monitor:
     def _take(self, card: PolledGpu) -> bool:
         """Returns whether there is anything new to save and publish."""
         uuid, state = card.gpu.uuid, self.state
-        before = state.since_reset.get(uuid, {})
-        restarted = [name for name, n in card.since_reset.items() if n < before.get(name, 0)]
-        if restarted:
-            self._reset(uuid, f"its {restarted[0]} counter has started again")
+        if card.energy_mj is not None:
+            # Only while the worker has the driver open. Between two workers the counter also starts
+            # again, with no reset, if persistence mode was off for a moment.
+            if card.energy_mj < self._energy_mj.get(uuid, 0) / 2:
+                self._reset(uuid, "its energy counter has started again")
+            self._energy_mj[uuid] = card.energy_mj
         gpu, known = self._sharing.with_devices(card.gpu), state.present.get(uuid)
+        if state.slots.get(gpu.pci) != uuid:
+            self._free_slot_of(uuid)
         self.cards[uuid], state.present[uuid], state.slots[gpu.pci] = card, gpu, uuid
-        state.since_reset[uuid] = card.since_reset
         self._xids.recovery_actions[uuid] = card.reading.recovery_action
-        return gpu != known or bool(restarted) or before.keys() != card.since_reset.keys()
+        mig_slots = {other.pci for other in state.present.values() if other.mig is not None}
+        speed_changed = self._speeds.observe(card, mig_slots, time.monotonic())
+        return gpu != known or speed_changed
+
+    def _free_slot_of(self, gpu: str) -> None:
+        self.state.slots = {pci: uuid for pci, uuid in self.state.slots.items() if uuid != gpu}
 
     def _reset(self, gpu: str, evidence: str, source: Source = "driver") -> None:
         self._xids.flush(gpu)
@@ -158,11 +195,13 @@ class Monitor:
         self._checked.pop(gpu, None)  # Health waits for the checks that follow a reset.
 
     def _report(self, poll: Polled) -> None:
+        gpu = self.state.present.get(poll.gpu)
         if card := poll.card:
             self._xids.polled(poll.gpu, poll.request, card.reading.recovery_action)
-            self._check(
-                poll.gpu, self.state.present[poll.gpu], card.reading, self._why_unmonitored(card)
-            )
+            reading = replace(card.reading, degraded=self._speeds.causes(poll.gpu))
+            self._check(poll.gpu, gpu, reading, self._why_unmonitored(card))
+        elif poll.reset_required:
+            self._check(poll.gpu, gpu, Reading(reset_required=True), poll.error)
         else:
             self._check(poll.gpu, None, None, poll.error)
 
@@ -174,20 +213,25 @@ class Monitor:
     def _check(
         self, gpu: str, card: Gpu | None, reading: Reading | None, unmonitored: str | None
     ) -> None:
-        if self._checked.get(gpu) != (card, reading, unmonitored):
-            self._checked[gpu] = card, reading, unmonitored
+        check, now = (card, reading, unmonitored), time.monotonic()
+        last, recorded_at = self._checked.get(gpu, (None, 0.0))
+        is_due = now - recorded_at > _REPEAT_POLLS * self._settings.poll_seconds
+        if check != last or (is_due and reading and _is_repeated(reading)):
+            self._checked[gpu] = check, now
             self._node.record(gpu, "check", card=card, reading=reading, unmonitored=unmonitored)
-            if unmonitored:
+            if unmonitored and check != last:
                 log.warning("GPU is not monitored", gpu=gpu, cause=unmonitored)
 
     def _lose(self, gpu: str) -> None:
         for known in (self.cards, self.state.present, self._checked):
             known.pop(gpu, None)
-        self._node.record(gpu, "gone")
+        slot = next((pci for pci, uuid in self.state.slots.items() if uuid == gpu), "")
+        self._node.record(gpu, "gone", text=self._missing.explanation(slot))
 
     def _publish(self) -> None:
         self.save()
         gpus = tuple(sorted(self.state.present.values(), key=lambda gpu: gpu.pci))
+        self._node.inventory = replace(self._node.inventory, driver_problem=self._no_driver or "")
         self._node.set_gpus(gpus, self.state.driver_version)
 
     def _xid_key(self, gpu: str, xid: int, gi: int | None, ci: int | None) -> XidKey:
@@ -198,25 +242,49 @@ class Monitor:
     def _read(self, entries: LogEntries) -> None:
         logged_slots: dict[str, str] = {}  # An old line may be of a card since swapped.
         for position, entry in entries:
-            self._node.outbox.log_position = position
+            self._node.events.log_position = position
             gpu = logged_slots.get(entry.pci) or self.state.slots.get(entry.pci)
             if entry.kind == "uuid":
                 logged_slots[entry.pci] = entry.text
             elif entry.kind == "driver_loaded":
                 logged_slots.clear()
-                for uuid in self._node.outbox.gpus:
+                for uuid in self._node.events.gpus:
                     self._reset(uuid, "the driver was loaded again", source="kernel_log")
                     self._poll_now(uuid)
             elif entry.kind == "sxid":
-                log.warning("NVSwitch error", pci=entry.pci, sxid=entry.code, text=entry.text)
-            elif gpu is None:
-                log.warning("Xid of a GPU that was never seen", pci=entry.pci, xid=entry.code)
+                self._on_switch_error(entry)
             else:
-                self._on_logged_xid(gpu, entry)
+                self._missing.on_log(entry, self.state.slots)
+                if gpu is None:
+                    log.warning("error of a GPU never seen", pci=entry.pci, text=entry.text)
+                elif entry.kind == "pcie_failed":
+                    text = "The kernel could not recover the GPU from a PCIe error"
+                    self._record_fault(gpu, Alarm("pcie_failed", "reboot_node", text), entry)
+                elif entry.kind != "init_failed":  # That card is lost, unless it has started since.
+                    key = self._xid_key(gpu, entry.code, entry.gi, entry.ci)
+                    self._xids.add(key, "log" if entry.kind == "xid" else "log_words", entry.text)
 
-    def _on_logged_xid(self, gpu: str, entry: Entry) -> None:
-        if self._no_driver:
-            # Should its counters start again, nothing tells whether before this Xid or after.
-            self.state.since_reset.pop(gpu, None)
-        key = self._xid_key(gpu, entry.code, entry.gi, entry.ci)
-        self._xids.add(key, "log" if entry.kind == "xid" else "log_words", entry.text)
+    def _on_switch_error(self, entry: Entry) -> None:
+        log.warning("NVSwitch error", pci=entry.pci, sxid=entry.code, text=entry.text)
+        if not entry.fatal:
+            return
+        port = "" if entry.link is None else f", port {entry.link}"
+        text = f"SXid {entry.code}: fatal error of the NVSwitch at {entry.pci}{port}"
+        # A port with no known GPU may join two switches, and so carry every GPU's traffic.
+        behind = self._speeds.gpus_behind(entry.pci, entry.link) & self.state.present.keys()
+        alarm = Alarm("sxid", "reset_gpu" if behind else "reboot_node", text)
+        for gpu in behind or self.state.present:
+            self._record_fault(gpu, alarm, entry)
+
+    def _record_fault(self, gpu: str, alarm: Alarm, entry: Entry) -> None:
+        self._node.record(gpu, "fault", "kernel_log", alarm=alarm, text=entry.text)
+        self._poll_now(gpu)
+
+
+def _is_repeated(reading: Reading) -> bool:
+    """What health makes of these can change while they last: with its settings, with the room under
+    its cap on degraded cards, and with an upgrade from a version that did not know them."""
+    slow = reading.degraded, reading.alarm
+    unusable = reading.fabric_registering, reading.fabric_error, reading.compute_prohibited
+    faulty = reading.reset_required, reading.retirement_pending, reading.sram_failed
+    return any((*slow, *unusable, *faulty))

@@ -16,7 +16,7 @@ class Simulation:
     async def run(self) -> None:
         node = self._node
         present = {gpu.uuid for gpu in node.inventory.gpus}
-        for uuid in node.outbox.gpus:
+        for uuid in node.events.gpus:
             if uuid not in present:
                 self.account_for(uuid)
         for gpu in node.inventory.gpus:
@@ -28,6 +28,9 @@ class Simulation:
 
     def before_clear(self, gpu: str) -> None:
         """Nothing happens here unrecorded."""
+
+    def record_reset(self, gpu: str) -> None:
+        raise UserError(f"{self._node.name} is simulated; use `gpubus clear`")
 
     def account_for(self, gpu: str) -> None:
         self._node.record(gpu, "gone")

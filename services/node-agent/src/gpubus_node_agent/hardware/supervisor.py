@@ -9,6 +9,7 @@ from typing import NoReturn
 import structlog
 
 from gpubus.base.errors import UserError
+from gpubus.kube.client import has_cluster
 from gpubus.runtime.tasks import first_of, together
 from gpubus_node_agent.driver.base import DriverUnavailableError, Xid
 from gpubus_node_agent.driver.worker import Options, Polled, Surveyed
@@ -36,6 +37,9 @@ class RealHardware:
         self._node = node
         self._settings = settings.hardware
         self._ascend_chips = settings.ascend_chips
+        self._vnpu_dir = settings.delivering.vnpu_dir
+        # In a cluster the driver may still be being built, and exiting would only be a crash loop.
+        self._waits_for_driver = has_cluster(settings.delivering.kubeconfig)
         self._worker: WorkerClient | None = None  # once it has surveyed the cards
         self._driver_open = False
         self._changed = Signal()
@@ -49,7 +53,9 @@ class RealHardware:
             self._log = LogReader(settings.hardware.kernel_log)
         except OSError as error:
             log.warning("faults during the agent's downtime will be missed", cause=str(error))
-        self._monitor = Monitor(node, journal, boot, sharing, self._poll_now, bool(self._log))
+        self._monitor = Monitor(
+            node, journal, boot, sharing, settings.hardware, self._poll_now, bool(self._log)
+        )
         if self._log:
             self._log.position = self._monitor.state.log_position
         self._paused_by = {OPERATOR} if self._monitor.state.paused else set()
@@ -87,6 +93,10 @@ class RealHardware:
         self._monitor.on_log(self._take_log())
         self._monitor.before_clear(gpu)
 
+    def record_reset(self, gpu: str) -> None:
+        self._monitor.on_log(self._take_log())
+        self._monitor.record_reset(gpu)
+
     def account_for(self, gpu: str) -> None:
         self._monitor.account_for(gpu)
 
@@ -118,6 +128,7 @@ class RealHardware:
             driver_root=str(settings.driver_root or find_driver_root()),
             capabilities=str(settings.mig_capabilities),
             ascend_chips=str(self._ascend_chips) if self._ascend_chips else None,
+            vnpu_dir=str(self._vnpu_dir),
             poll_seconds=settings.poll_seconds,
             hang_seconds=settings.hang_seconds,
         )
@@ -137,14 +148,19 @@ class RealHardware:
             self._changed.notify()
 
     def _lose_driver(self, why: str) -> None:
-        if not self._node.surveyed.is_set() and not self._node.outbox.gpus:
+        first_start = not (self._node.surveyed.is_set() or self._node.events.gpus)
+        if first_start and not self._waits_for_driver:
             raise UserError(
                 f"no GPU driver: {why}. Install the driver and give the agent access to it, "
                 "or simulate GPUs with --fleet FILE"
             )
         self._worker = None
         self._monitor.end(why)
-        self._set_log_live(True)
+        if self._log_live or self._monitor.state.slots:
+            self._set_log_live(True)
+        else:  # No line can be matched to a card yet.
+            self._missed = self._take_log()
+            self._monitor.report_missing(self._missed)
 
     async def _survey(self, worker: WorkerClient) -> None:
         try:
@@ -165,7 +181,7 @@ class RealHardware:
                         xids.append(report)
         polls = {gpu: _hung(gpu) for gpu in survey.gpus} | polls
         missed, self._missed = self._missed, []
-        self._monitor.begin(survey.driver_version, list(polls.values()), missed)
+        self._monitor.begin(survey, list(polls.values()), missed)
         self._polled_at = {gpu: time.monotonic() for gpu, poll in polls.items() if not poll.lost}
         self._worker = worker
         for xid in xids:

@@ -55,7 +55,7 @@ class XidFeed:
                 return
             # The words came too late for that event, and may be graver than it was.
         source: Source = "driver" if origin == "driver" else "kernel_log"
-        delayed = _DelayedXid(key, source, self._node.outbox.log_position, text, False, 0)
+        delayed = _DelayedXid(key, source, self._node.events.log_position, text, False, 0)
         if decided_by == "code" or (decided_by == "text" and text):
             self._record(delayed)
             self._poll_now(gpu)
@@ -66,6 +66,7 @@ class XidFeed:
             loop = asyncio.get_running_loop()
             delayed.timer = loop.call_later(EVIDENCE_WAIT_SECONDS, self._release, delayed)
             self._delayed.setdefault(gpu, []).append(delayed)
+            self._node.delayed_xids[gpu] += 1
         else:
             self._record(delayed)
 
@@ -86,7 +87,9 @@ class XidFeed:
     def _release(self, delayed: _DelayedXid) -> None:
         if delayed.timer:
             delayed.timer.cancel()
-        self._delayed[delayed.key[0]].remove(delayed)
+        gpu = delayed.key[0]
+        self._delayed[gpu].remove(delayed)
+        self._node.delayed_xids[gpu] -= 1
         self._record(delayed)
 
     def _record(self, delayed: _DelayedXid) -> None:

@@ -1,0 +1,48 @@
+"""Finds NVML under a driver root that is not the agent's own root."""
+
+import ctypes
+import platform
+from pathlib import Path
+
+LIBRARY = "libnvidia-ml.so.1"
+# Only this architecture's: a driver's 32-bit libraries lie in i386-linux-gnu, or in usr/lib.
+_MULTIARCH = f"{platform.machine()}-linux-gnu"
+_FOLDERS = ("usr/lib64", f"usr/lib/{_MULTIARCH}", "lib64", f"lib/{_MULTIARCH}", "usr/lib")
+_MAX_LINKS = 40  # as in Linux
+
+
+def preload(root: Path) -> list[str]:
+    """Loads the first copy that works, or returns why none did.
+
+    pynvml asks for the bare name, which the loader then finds already loaded.
+    """
+    if root == Path("/"):
+        return []
+    errors = []
+    for path in dict.fromkeys(_resolve(root, f"{folder}/{LIBRARY}") for folder in _FOLDERS):
+        if path and path.exists():
+            try:
+                ctypes.CDLL(str(path))
+            except OSError as error:
+                errors.append(f"{LIBRARY} does not load: {error}")
+            else:
+                return []
+    return errors
+
+
+def _resolve(root: Path, path: str) -> Path | None:
+    """Follows links as a process inside `root` would: Debian's are absolute."""
+    resolved, remaining, links = root, path.split("/"), 0
+    while remaining:
+        part = remaining.pop(0)
+        if part == "..":
+            resolved = resolved if resolved == root else resolved.parent
+        elif not (resolved / part).is_symlink():
+            resolved /= part
+        elif (links := links + 1) > _MAX_LINKS:
+            return None
+        else:
+            target = str((resolved / part).readlink())
+            remaining[:0] = target.split("/")
+            resolved = root if target.startswith("/") else resolved
+    return resolved
