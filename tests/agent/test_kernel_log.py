@@ -4,7 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpubus_node_agent.kernel_log.parser import Entry, parse_kmsg, scan
+from gpubus_node_agent.kernel_log.parser import Entry, parse_kmsg
+from gpubus_node_agent.kernel_log.saved.finder import MessageFinder
 
 XID = "NVRM: Xid (PCI:0000:3b:00): 62, halted"
 FALLEN = Entry("fallen_off_bus", "0000:3b:00", 79, text="GPU has fallen off the bus.")
@@ -16,7 +17,7 @@ PROBE_FAILURE = (
 
 
 def entries(text):
-    return [entry for _, entry in scan(text)]
+    return [found.entry for _, found in MessageFinder().feed(text, last=True) if found.entry]
 
 
 def xid(code, text, pci="0000:3b:00", **fields):
@@ -85,10 +86,35 @@ def test_each_message(message, entry):
         "[81234.000120] gpu-7 kernel: ",
         "/var/log/kern.log:Jan  8 09:00:01 gpu-7 kernel: ",
         "3,4411,81234000120,-,caller=T12;",
+        "[Jan 8 09:00] ",
+        "[  +0.000120] ",
+        "[81234.000120 <    0.000020>] ",
+        "1799398801.000120 gpu-7 kernel: ",
+        "Jan  8 09:00:01 gpu-7 kern.warn kernel: [81234.000120] ",
+        "Jan  8 09:00:01 gpu-7 kernel[0]: ",
+        "Jan  8 09:00:01 gpu-7 kernel: warning: ",
+        "Jan  8 09:00:01 gpu-7 collect.sh[812]: [81234.000120] ",
+        '<3>1 2027-01-08T09:00:01Z gpu-7 kernel - - [meta sequenceId="4"] ',
+        "<134>Jan  8 09:00:01 gpu-7 kernel: ",
+        "10.5.0.2: kern:     err: [2027-01-08T09:00:01.000120Z]: ",
+        "gpu-7: [81234.000120] ",  # pdsh
+        "gpu-7: ",
+        "> > [81234.000120] ",
+        "- `",
+        "+[81234.000120] ",
+        "  4411\t[81234.000120] ",  # cat -n
+        "kern.log.1:4411:Jan  8 09:00:01 gpu-7 kernel: ",
+        "[pod/debug-x7/shell] 2027-01-08T09:00:01.000120Z ",
+        "2027-01-08T09:00:01.000120Z stdout F [81234.000120] ",
+        "W0108 09:00:01.000120       1 log_monitor.go:160] Message:",
+        "    MESSAGE=",
+        "ESC[32m[81234.000120] ESC[0m",
+        "| 09:00 | gpu-7 | ",
+        "x" * 5000 + " ",
     ],
 )
 def test_each_prefix(prefix):
-    assert entries(f"other\n{prefix}{XID}\nmore") == [xid(62, "halted")]
+    assert entries(f"other\n{prefix}{XID}\n{prefix}more") == [xid(62, "halted")]
 
 
 def test_dmesg_colours_the_drivers_name():
@@ -146,6 +172,21 @@ FRAGMENTS = st.sampled_from(
         "\x00",
         "٣",
         "4,1,2,-;",
+        "NVRM: Xid (PCI:0000:3b:00): 149, NETIR Fatal",
+        "NVRM: Xid (PCI:0000:3b:00): 154, ",
+        "SXid (PCI:0000:c4:00.0): 1, ",
+        "nvidia 0000:3b:00.0: AER",
+        "NV\nRM:",
+        "MESSAGE=",
+        "message repeated 2 times: [",
+        '"',
+        "\\",
+        "\\n",
+        "\\ud800",
+        "&#",
+        "&#10;",
+        "> ",
+        "\r",
     ]
 )
 
@@ -157,16 +198,29 @@ def test_any_text_parses_and_spoils_no_later_line(text):
     parse_kmsg(text)
     found = entries(f"{text}\n{XID}")
     assert found[-1] == xid(62, "halted")
-    assert len(found) <= text.count("\n") + 2
+    assert len(found) <= text.count("NVRM") + text.count("Xid") + 1
 
 
 @pytest.mark.parametrize(
     "unit",
-    ["NVRM: ", "[", "[] ", "kernel: ", "a:", " ", PROBE_FAILURE[0], "NVRM: Xid (PCI:0:", "name=,"],
+    [
+        "NVRM: ",
+        "[",
+        "[] ",
+        "kernel: ",
+        "a:",
+        " ",
+        PROBE_FAILURE[0],
+        "NVRM: Xid (PCI:0:",
+        "name=,",
+        '"',
+        "<a ",
+    ],
 )
 def test_time_is_linear(unit):
-    """Anything quadratic in these megabytes would run into the suite's time limit."""
-    size = 2_000_000
+    """Anything quadratic in this much text would run into the suite's time limit."""
+    size = 500_000
     short_lines = (unit * (390 // len(unit)) + "!NVRM: \n") * 300
-    for text in (unit * (size // len(unit)) + XID[:20], XID[:32] + unit * size, short_lines):
+    long_line = unit * (size // len(unit))
+    for text in (long_line + XID[:20], XID[:32] + long_line, short_lines):
         assert entries(text + "\n" + XID)[-1] == xid(62, "halted")

@@ -1,10 +1,14 @@
 """`gpubus scan`."""
 
 import gzip
+import subprocess
+from pathlib import Path
 
 import pytest
 
+from gpubus.base.errors import UserError
 from gpubus_cli.commands import scan
+from gpubus_node_agent.kernel_log.saved import file
 
 LOG = """\
 [    5.100000] usb 1-1: new device
@@ -49,13 +53,13 @@ def test_the_table_counts_repeats_and_puts_grave_faults_first(gpubus):
     assert lines[4].split()[:8] == ["0000:3b:00", "GI", "3", "CI", "0", "13", "2", "3"]
 
 
-@pytest.mark.parametrize("size", [1, 50, 333, 480])
+@pytest.mark.parametrize("size", [1, 333, 4100, 9000])
 def test_where_the_reads_end_changes_nothing(tmp_path, monkeypatch, capsys, size):
-    (tmp_path / "log").write_text(LOG)
+    (tmp_path / "log").write_text(LOG * 30)
     settings = scan.ScanSettings(log=tmp_path / "log", output="json")
     scan.scan(settings)
     whole = capsys.readouterr().out
-    monkeypatch.setattr(scan, "_CHUNK_CHARACTERS", size)
+    monkeypatch.setattr(file, "_BLOCK_BYTES", size)
     scan.scan(settings)
     assert capsys.readouterr().out == whole != ""
 
@@ -64,13 +68,97 @@ def test_where_the_reads_end_changes_nothing(tmp_path, monkeypatch, capsys, size
     ("content", "problem"),
     [
         (gzip.compress(LOG.encode()), "zcat"),
-        (LOG.encode("utf-16"), "UTF-16"),
+        (b"\x89PNG\r\n", "a picture"),
         (None, "No such file"),
     ],
-    ids=["gzip", "utf-16", "missing"],
+    ids=["gzip", "screenshot", "missing"],
 )
 def test_what_cannot_be_read_never_passes_for_a_clean_log(gpubus, tmp_path, content, problem):
     if content:
         (tmp_path / "log").write_bytes(content)
     result = gpubus.run("scan", tmp_path / "log", check=False)
     assert result.returncode == 1 and problem in result.stderr
+
+
+@pytest.fixture
+def table(tmp_path, capsys):
+    def table(*lines):
+        (tmp_path / "log").write_text("".join(f"[ 7.000000] {line}\n" for line in lines))
+        scan.scan(scan.ScanSettings(log=tmp_path / "log"))
+        return capsys.readouterr().out
+
+    return table
+
+
+def xid(code, text, card="3b"):
+    return f"NVRM: Xid (PCI:0000:{card}:00): {code}, {text}"
+
+
+@pytest.mark.parametrize(
+    ("fault", "meaning"),
+    [
+        ("nvidia 0000:3b:00.0: AER: can't recover (no callback)", "failed PCIe error recovery"),
+        ("NVRM: GPU 0000:3b:00.0: RmInitAdapter failed! (0x62:0x40:1860)", "cannot start"),
+        (xid(79, "GPU has fallen off the bus."), "fell off"),
+    ],
+)
+def test_a_failed_card_gets_no_mild_advice(table, fault, meaning):
+    lines = table(xid(31, "MMU"), fault, xid(43, "Ch 1"), xid(31, "MMU", card="5c")).splitlines()
+    assert meaning in lines[1] and "0000:3b:00" in lines[1] and "reboot the node" in lines[1]
+    assert ["graver fault" in line for line in lines[2:]] == [True, True, False]
+    assert "Restart the application" in lines[4]
+
+
+def test_a_request_that_the_driver_withdrew(table):
+    asks = xid(154, "GPU recovery action changed from 0x0 (None) to 0x1 (GPU Reset Required)")
+    ends = xid(154, "GPU recovery action changed from 0x1 (GPU Reset Required) to 0x0 (None)")
+    assert "withdrew this on line 2" in table(asks, ends) and "Drain" not in table(asks, ends)
+    assert "Drain and reset" in table(asks, ends, asks)
+
+
+@pytest.mark.parametrize(
+    ("line", "why"),
+    [
+        ("NVRM: Xid (PCI:0000:3b:00): 7", "not understood"),
+        ("NVRM: words of a future driver", "not understood"),
+        (xid(149, "NETIR_LINK_EVT Fatal XC0 i0 Link 01 (0x02>"), "cut before its verdict"),
+        (f"audit: comm={xid(79, 'gone')}", "not written by the kernel"),
+        ("nvidia 0000:3b:00.0: PCIe Bus Error: severity=Uncorrected (Fatal)", "outcome is missing"),
+    ],
+)
+def test_a_log_with_an_unread_line_is_not_called_clean(table, line, why):
+    printed = table("NVRM: loading NVIDIA UNIX Open Kernel Module", line)
+    assert "1 driver line could not be read" in printed and why in printed
+    assert "no Xid" not in printed and "Drain" not in printed
+
+
+def test_only_a_log_with_the_drivers_lines_is_clean(table):
+    assert "hold no Xid" in table("NVRM: loading NVIDIA UNIX Open Kernel Module")
+    assert "says nothing about GPUs" in table("usb 1-1: new device")
+    assert "says nothing about GPUs" in table()
+
+
+def test_json_counts_every_unread_line_and_shows_the_first(gpubus):
+    result = gpubus.json("scan", stdin="NVRM: chatter\n" * 30 + xid(154, "GPU recovery ac>"))
+    assert (result["events"], result["driver_lines"], result["unread_lines"]) == ([], 31, 31)
+    assert [unread["line"] for unread in result["unread"]] == [*range(1, 21), 31]
+
+
+def test_an_endless_line_is_refused():
+    with pytest.raises(UserError, match="a line is over the limit of 64 MiB"):
+        list(file.read_log(Path("/dev/zero")))
+
+
+@pytest.mark.parametrize(
+    ("line", "limit"), [("y", "limit of 2 MiB"), (xid(13, "ESR"), "limit of 1,000 messages")]
+)
+def test_an_endless_pipe_is_refused_but_a_file_may_be_longer(tmp_path, monkeypatch, line, limit):
+    monkeypatch.setattr(file, "MAX_PIPED_BYTES", 2 * 2**20)
+    monkeypatch.setattr(file, "MAX_PIPED_MESSAGES", 1000)
+    with (
+        subprocess.Popen(["yes", line], stdout=subprocess.PIPE) as yes,
+        pytest.raises(UserError, match=limit),
+    ):
+        list(file.read_log(Path(f"/dev/fd/{yes.stdout.fileno()}")))
+    (tmp_path / "log").write_text("y\n" * 2**21 + f"{xid(13, 'ESR')}\n" * 1001)
+    assert len(list(file.read_log(tmp_path / "log"))) == 1001

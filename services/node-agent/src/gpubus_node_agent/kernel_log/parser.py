@@ -1,10 +1,9 @@
-"""Reads the NVIDIA driver's records out of kernel log text. No I/O.
+"""Reads one message of the kernel about an NVIDIA card or switch. No I/O.
 
 Every pattern is anchored and looks at a bounded stretch of text, so time is linear in the input.
 """
 
 import re
-from collections.abc import Iterator
 from typing import Literal
 
 from msgspec import Struct
@@ -73,15 +72,6 @@ _LOADED = "NVRM: loading NVIDIA UNIX"
 
 # A priority from 8 up has a facility other than the kernel's: a process wrote it.
 _KMSG = re.compile(r"(\d{1,9}),(\d{1,18}),\d+[^;]*;", re.ASCII)
-_STAMPS = r"(?:\[[^\[\]]*\] *)*"
-_KERNEL_PREFIX = re.compile(
-    r"[0-7],\d+,\d+[^;]*;"  # /dev/kmsg
-    rf"|(?:<[0-7]>|kern *:\w+ *: )?(?:\d{{4}}-\d\d-\d\dT[\d:,.+-]+ )?{_STAMPS}"  # dmesg
-    # journalctl and syslog: the first tag on the line, the word before ": ", is the kernel's.
-    rf"|(?:[^:;]|:(?! ))*?(?<![^ ])kernel: +{_STAMPS}"
-)
-_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
-_MARKER = re.compile("NVRM|nvidia-nvswitch")
 
 
 def parse_message(message: str) -> Entry | None:
@@ -133,29 +123,6 @@ def parse_kmsg(record: str) -> tuple[int, Entry | None] | None:
     if header is None:
         return None
     return int(header[2]), parse_message(record[header.end() :]) if int(header[1]) < 8 else None
-
-
-def scan(text: str) -> Iterator[tuple[int, Entry]]:
-    """The entries of saved dmesg, journalctl or syslog output, each with its line's offset."""
-    position = name_ends = name_indent = 0
-    while marker := _MARKER.search(text, position):
-        start = marker.start()
-        line = max(text.rfind("\n", position, start) + 1, position)
-        position = text.find("\n", start) + 1 or len(text)
-        if start - line > _MAX_PREFIX_LENGTH:
-            continue
-        prefix, message = text[line:start], text[start : start + MAX_RECORD_LENGTH]
-        if "\x1b" in prefix:
-            prefix, message = _COLOUR.sub("", prefix), _COLOUR.sub("", message)
-        bare = prefix.lstrip()
-        indent = len(prefix) - len(bare)
-        # dmesg indents what follows a newline inside a record, as in a process's name.
-        if (line < name_ends and indent > name_indent) or not _KERNEL_PREFIX.fullmatch(bare):
-            continue
-        if (name := text.find(" name=", start, position)) >= 0:
-            name_ends, name_indent = name + len(" name=") + _MAX_NAME_LENGTH, indent
-        if entry := parse_message(message):
-            yield line, entry
 
 
 def _text(words: str) -> str:

@@ -1,0 +1,1 @@
+"""Kernel logs as people save, export and paste them. The agent itself uses none of this."""
