@@ -2,7 +2,6 @@
 
 import pytest
 
-from gpubus.base import yaml_files
 from gpubus.base.errors import UserError
 from gpubus.base.yaml_files import MAX_DEPTH, MAX_FILE_BYTES, read_documents
 
@@ -75,11 +74,10 @@ def test_the_limit_of_aliases(read):
         read("a0: &a0 x\n" + "".join(levels))
 
 
-def test_the_limit_of_size(tmp_path, monkeypatch):
+def test_the_limit_of_size(tmp_path):
     with (tmp_path / "f").open("wb") as file:
         file.truncate(MAX_FILE_BYTES + 1)
     with pytest.raises(UserError, match=f"larger than the limit of {MAX_FILE_BYTES >> 20} MiB"):
         list(read_documents(tmp_path / "f"))
-    monkeypatch.setattr(yaml_files, "MAX_FILE_BYTES", 2**20)
     with pytest.raises(UserError, match="larger than the limit of 1 MiB"):
-        list(read_documents(tmp_path / "/dev/zero"))
+        list(read_documents(tmp_path / "/dev/zero", 2**20))

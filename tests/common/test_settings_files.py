@@ -1,8 +1,10 @@
 """Fleet files, chip files and node overrides."""
 
 import re
+from pathlib import Path
 
 import pytest
+from msgspec.structs import replace
 
 from gpubus.base.errors import UserError
 from gpubus.model.ascend import load_chips
@@ -101,6 +103,38 @@ def test_a_fleet_too_large_to_build(saved):
     huge = FLEET.replace("count: 2", "count: 100000").replace("count: 4", "count: 8")
     with pytest.raises(UserError, match="8000000 logical devices; the limit is 5000000"):
         load_fleet(saved(huge), {})
+
+
+LABELS = ", ".join(f"k{n}: v" for n in range(51))
+INSTANCES = ", ".join(f"{{profile: 1g.5gb, gi: {n}, memory: 5Gi}}" for n in range(7))
+
+
+@pytest.mark.parametrize(
+    ("node", "copies", "error"),
+    [
+        ("devices: []", 2000, "200000000 nodes; the limit is 100000"),
+        ("devices: [{model: A, memory: 1Gi, count: 50, replicas: 1}]", 1, "5000000 cards and MIG"),
+        (f"devices: [{{model: A, memory: 40Gi, mig: [{INSTANCES}]}}]", 1, "800000 cards and MIG"),
+        (f"labels: {{{LABELS}}}, devices: []", 1, "5100000 labels and taints; the limit is"),
+    ],
+    ids=["nodes", "cards", "instances", "labels"],
+)
+def test_counts_that_multiply_past_a_limit(saved, node, copies, error):
+    nodes = "".join(f"- {{name: n{n}, count: 100000, {node}}}\n" for n in range(copies))
+    with pytest.raises(UserError, match=error):
+        load_fleet(saved(f"nodes:\n{nodes}"), {})
+
+
+def test_a_chips_slots_count_as_logical_devices(saved):
+    (chip, *_) = load_chips().values()
+    chips = {chip.model: replace(chip, memory_mib=10**9, templates={"tiny": 1})}
+    with pytest.raises(UserError, match="1000000000 logical devices"):
+        load_fleet(saved(f"nodes: [{{name: a, devices: [{{model: {chip.model}}}]}}]"), chips)
+
+
+def test_an_endless_fleet_file():
+    with pytest.raises(UserError, match="larger than the limit of 16 MiB"):
+        load_fleet(Path("/dev/zero"), {})
 
 
 def test_mistakes_in_the_other_files(saved):

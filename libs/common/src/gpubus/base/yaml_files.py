@@ -20,6 +20,8 @@ from gpubus.base.validation import convert
 T = TypeVar("T")
 
 MAX_FILE_BYTES = 512 * 2**20
+# Parsed, a file takes some 50 times its size in memory, and one document is held whole.
+MAX_SINGLE_DOCUMENT_BYTES = 16 * 2**20
 MAX_DEPTH = 100
 MAX_ALIASED_VALUES = 10_000_000
 
@@ -33,15 +35,15 @@ _HINTS = {
 _NULLS = frozenset({"", "~", "null", "Null", "NULL"})
 
 
-def read_documents(path: Path) -> Iterator[Any]:
+def read_documents(path: Path, max_bytes: int = MAX_FILE_BYTES) -> Iterator[Any]:
     """The file's documents without the empty ones. The path `-` is standard input."""
     try:
         with sys.stdin.buffer if str(path) == "-" else path.open("rb") as file:
             # A file that is too large is not read at all; a pipe is, up to the limit.
-            too_large = os.fstat(file.fileno()).st_size > MAX_FILE_BYTES
-            data = b"" if too_large else file.read(MAX_FILE_BYTES + 1)
-        if too_large or len(data) > MAX_FILE_BYTES:
-            raise UserError(f"{path}: larger than the limit of {MAX_FILE_BYTES >> 20} MiB")
+            too_large = os.fstat(file.fileno()).st_size > max_bytes
+            data = b"" if too_large else file.read(max_bytes + 1)
+        if too_large or len(data) > max_bytes:
+            raise UserError(f"{path}: larger than the limit of {max_bytes >> 20} MiB")
         # JSON is YAML, but for the way it escapes characters beyond 16 bits.
         if data.lstrip(b"\xef\xbb\xbf \t\r\n")[:1] in (b"{", b"["):
             data = _JSON_ESCAPE.sub(_as_yaml_escape, data)
@@ -58,7 +60,7 @@ def read_documents(path: Path) -> Iterator[Any]:
 
 
 def read_one(path: Path, target: type[T]) -> T:
-    documents = list(read_documents(path))
+    documents = list(read_documents(path, MAX_SINGLE_DOCUMENT_BYTES))
     if len(documents) != 1:
         raise UserError(f"{path}: expected one document, found {len(documents)}")
     document = documents[0]

@@ -18,7 +18,13 @@ from gpubus.protocol.inventory import Delivery, Enforcement, Inventory, Machine,
 
 MAX_GPUS_PER_NODE = 64
 MAX_REPLICAS = 200
-MAX_LOGICAL_DEVICES = 5_000_000
+# At all of these together, a fleet takes about 2 GB.
+FLEET_LIMITS = {
+    "nodes": 100_000,
+    "logical devices": 5_000_000,
+    "cards and MIG instances": 500_000,
+    "labels and taints": 5_000_000,
+}
 
 _NODE_NAME = re.compile(r"[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?")
 _PCI = re.compile(r"(?:(?:0000)?([0-9a-f]{4}):)?([0-9a-f]{2}:[0-9a-f]{2})(?:\.[0-7])?")
@@ -72,7 +78,7 @@ def load_fleet(path: Path, chips: Mapping[str, Chip]) -> list[Inventory]:
     nodes = read_one(path, _Fleet).nodes
     inventories = []
     try:
-        _check_size(nodes)
+        _check_size(nodes, chips)
         for node in nodes:
             names = [f"{node.name}-{n}" for n in range(node.count)] if node.count else [node.name]
             inventories += [_inventory(name, node, chips) for name in names]
@@ -85,18 +91,24 @@ def load_fleet(path: Path, chips: Mapping[str, Chip]) -> list[Inventory]:
     return inventories
 
 
-def _check_size(nodes: list[_Node]) -> None:
-    total = 0
+def _check_size(nodes: list[_Node], chips: Mapping[str, Chip]) -> None:
+    """Counts multiply, so a short file can describe more than fits in memory."""
+    totals: Counter[str] = Counter()
     for node in nodes:
         if sum(device.count for device in node.devices) > MAX_GPUS_PER_NODE:
             raise UserError(f"node {node.name}: over the limit of {MAX_GPUS_PER_NODE} GPUs")
+        copies = node.count or 1
+        totals["nodes"] += copies
+        totals["labels and taints"] += copies * (len(node.labels) + len(node.taints))
         for device in node.devices:
-            migs = sum(mig.replicas or device.replicas or 1 for mig in device.mig or ())
-            total += (
-                (node.count or 1) * device.count * (migs or device.replicas or DEFAULT_REPLICAS)
-            )
-    if total > MAX_LOGICAL_DEVICES:
-        raise UserError(f"{total} logical devices; the limit is {MAX_LOGICAL_DEVICES}")
+            cards, instances = copies * device.count, device.mig or ()
+            usual = chips[device.model].slots if device.model in chips else DEFAULT_REPLICAS
+            of_instances = sum(mig.replicas or device.replicas or 1 for mig in instances)
+            totals["logical devices"] += cards * (of_instances or device.replicas or usual)
+            totals["cards and MIG instances"] += cards * (1 + len(instances))
+    for what, limit in FLEET_LIMITS.items():
+        if totals[what] > limit:
+            raise UserError(f"{totals[what]} {what}; the limit is {limit}")
 
 
 def _check_unique(what: str, values: Iterable[object]) -> None:
