@@ -69,9 +69,10 @@ def test_where_the_reads_end_changes_nothing(tmp_path, monkeypatch, capsys, size
     [
         (gzip.compress(LOG.encode()), "zcat"),
         (b"\x89PNG\r\n", "a picture"),
+        (bytes(range(256)) * 4, "is not text"),
         (None, "No such file"),
     ],
-    ids=["gzip", "screenshot", "missing"],
+    ids=["gzip", "screenshot", "binary", "missing"],
 )
 def test_what_cannot_be_read_never_passes_for_a_clean_log(gpubus, tmp_path, content, problem):
     if content:
@@ -107,6 +108,22 @@ def test_a_failed_card_gets_no_mild_advice(table, fault, meaning):
     assert meaning in lines[1] and "0000:3b:00" in lines[1] and "reboot the node" in lines[1]
     assert ["graver fault" in line for line in lines[2:]] == [True, True, False]
     assert "Restart the application" in lines[4]
+
+
+def test_an_sxid_counts_once_and_a_fatal_one_has_advice(table):
+    texts = (
+        "24007, Fatal, Link 07 timeout",
+        "24007, Severity 1 Engine instance 07 Sub-engine instance 00",
+        "24007, Data {0x00000002, 0x00000000}",
+        "22011, Fatal, Minion Exterr",
+        "22013, Non-fatal, Link 32 Minion",
+    )
+    printed = table(*(f"nvidia-nvswitch0: SXid (PCI:0000:c6:00.0): {text}" for text in texts))
+    assert [line.removeprefix("NVSwitch 0000:c6:00") for line in printed.splitlines()] == [
+        " port 7: SXid 24007, fatal, seen 1x. Drain and reset the GPUs behind that port.",
+        ": SXid 22011, fatal, seen 1x. Drain and reboot the node.",
+        " port 32: SXid 22013, not fatal, seen 1x.",
+    ]
 
 
 def test_a_request_that_the_driver_withdrew(table):
@@ -150,11 +167,16 @@ def test_an_endless_line_is_refused():
 
 
 @pytest.mark.parametrize(
-    ("line", "limit"), [("y", "limit of 2 MiB"), (xid(13, "ESR"), "limit of 1,000 messages")]
+    ("line", "limit"),
+    [
+        ("y", "limit of 2 MiB"),
+        (xid(13, "ESR"), "limit of 1,000 lines"),
+        ("nvidia", "limit of 1,000 lines"),
+    ],
 )
 def test_an_endless_pipe_is_refused_but_a_file_may_be_longer(tmp_path, monkeypatch, line, limit):
     monkeypatch.setattr(file, "MAX_PIPED_BYTES", 2 * 2**20)
-    monkeypatch.setattr(file, "MAX_PIPED_MESSAGES", 1000)
+    monkeypatch.setattr(file, "MAX_PIPED_GPU_LINES", 1000)
     with (
         subprocess.Popen(["yes", line], stdout=subprocess.PIPE) as yes,
         pytest.raises(UserError, match=limit),

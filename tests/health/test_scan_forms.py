@@ -194,6 +194,7 @@ def test_a_line_cut_anywhere_gives_the_right_verdict_or_is_reported(message, mar
         f"{XID}149, NETI\nR_LINK_EVT Fatal \n1 more",
         "NV\nRM: GPU 0000:5c:00.0: GPU\n1 more",
         "N\nVRM: GPU 0000:3b:00.0: RmInitA\nusb 1-1: new device",
+        "Xid (PCI:0000:c6:00.0): 24007, Fat\n",
         "nv\nidia 0000:3b:00.0: AER: ca\n1 more",
     ],
 )

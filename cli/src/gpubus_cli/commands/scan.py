@@ -14,7 +14,7 @@ from gpubus_cli.output.log_report import (
     SwitchError,
     print_log_report,
 )
-from gpubus_cli.output.render import print_json
+from gpubus_cli.output.render import note, print_json
 from gpubus_health.policy import Policy, XidActions
 from gpubus_node_agent.kernel_log.assembler import ErrorAssembler
 from gpubus_node_agent.kernel_log.parser import Entry
@@ -39,6 +39,8 @@ def scan(settings: ScanSettings) -> None:
     LOG is a file; with - or none, standard input is read.
     """
     report = explain(read_log(settings.log), Policy.read(settings.xid_actions, os.environ))
+    if not report.driver_lines:
+        note("If the log is empty: reading the kernel log often needs root.")
     if settings.output == "json":
         print_json(report)
     else:

@@ -96,15 +96,16 @@ def print_log_report(report: LogReport) -> None:
         print(
             "The kernel's records in this log hold no Xid."
             if report.driver_lines
-            else "This holds no line of NVIDIA's driver, so it says nothing about GPUs. "
-            "Reading the kernel log often needs root."
+            else "This holds no line of NVIDIA's driver, so it says nothing about GPUs."
         )
     switch_errors: Counter[tuple[str, int, bool, int | None]] = Counter()
     for error in report.switch_errors:
         switch_errors[error.pci, error.sxid, error.fatal, error.link] += error.times
     for (pci, sxid, fatal, link), times in switch_errors.items():
         severity, port = "fatal" if fatal else "not fatal", "" if link is None else f" port {link}"
-        print(f"NVSwitch {pci}{port}: SXid {sxid}, {severity}, seen {times}x.")
+        advice = "Drain and reset the GPUs behind that port." if port else ADVICE["reboot_node"]
+        seen = f"NVSwitch {pci}{port}: SXid {sxid}, {severity}, seen {times}x."
+        print(f"{seen} {advice}" if fatal else seen)
     if report.unread_lines:
         heading(
             f"{counted(report.unread_lines, 'driver line')} could not be read, "

@@ -14,7 +14,7 @@ from gpubus_node_agent.kernel_log.saved.messages import Found
 MAX_LINE_BYTES = 64 * 2**20
 # A file ends, so it may have any size. A pipe may never end.
 MAX_PIPED_BYTES = 512 * 2**20
-MAX_PIPED_MESSAGES = 250_000
+MAX_PIPED_GPU_LINES = 250_000
 
 _BLOCK_BYTES = 2**20
 _KMSG_DEVICE = os.makedev(1, 11)
@@ -50,15 +50,18 @@ def _messages(file: BufferedReader, name: str) -> Iterator[tuple[int, Found]]:
         rest = file.readline(MAX_LINE_BYTES)
         if len(rest) == MAX_LINE_BYTES:
             raise UserError(f"{name}: a line is over the limit of {MAX_LINE_BYTES >> 20} MiB")
+        # A crash leaves runs of zero bytes in a log, and UTF-16 has one beside each letter.
+        text = (block + rest).replace(b"\0", b"").decode(errors="replace")
+        if not size and text.count("\N{REPLACEMENT CHARACTER}") > max(len(text) // 3, 100):
+            raise UserError(f"{name} is not text")
         size += len(block) + len(rest)
         if piped and size > MAX_PIPED_BYTES:
             raise _too_long(name, f"{MAX_PIPED_BYTES >> 20} MiB")
-        # A crash leaves runs of zero bytes in a log, and UTF-16 has one beside each letter.
-        for found in finder.feed((block + rest).replace(b"\0", b"").decode(errors="replace")):
+        for found in finder.feed(text):
             count += 1
-            if piped and count > MAX_PIPED_MESSAGES:
-                raise _too_long(name, f"{MAX_PIPED_MESSAGES:,} messages of the driver")
             yield found
+        if piped and max(count, finder.lines_examined) > MAX_PIPED_GPU_LINES:
+            raise _too_long(name, f"{MAX_PIPED_GPU_LINES:,} lines about GPUs")
     yield from finder.feed("", last=True)
 
 

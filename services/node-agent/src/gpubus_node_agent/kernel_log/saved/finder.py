@@ -46,6 +46,7 @@ class MessageFinder:
     """Takes a log in blocks of whole lines, and gives each message with its line's number."""
 
     def __init__(self, nesting: int = 0) -> None:
+        self.lines_examined = 0  # those with a telltale word, which take most of the time
         self._nesting = nesting
         self._text = ""
         self._position = 0  # Lines before this offset are done with.
@@ -59,6 +60,7 @@ class MessageFinder:
         stop = len(text) if last else text.rfind("\n", 0, max(0, len(text) - _CONTEXT_LENGTH)) + 1
         line, counted = self._line, 0
         for start in _telltale_lines(text, self._position, stop):
+            self.lines_examined += 1
             if start >= self._taken:
                 for offset, found in self._read(start):
                     line += text.count("\n", counted, offset)

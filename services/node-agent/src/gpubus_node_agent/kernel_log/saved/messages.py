@@ -36,16 +36,17 @@ _NVLINK_SEVERITY = re.compile(rf"(.*?)(Fatal|Nonfatal)(?:[^(]*\(({_WORD}))?")
 _NEW_RECOVERY_ACTION = re.compile(r"\) +to +(0x[0-9a-fA-F]{1,8})\b")
 _SXID_STARTS = ("Fatal, ", "Non-fatal, ", "Correctable, ", "Severity 0 ", "Severity 1 ", "Data {")
 _WHOLE_SXID = re.compile(r"(?:Fatal|Non-fatal|Correctable), (?:Link \d\d+ |(?!L)\S)")
+_BARE_SXID = re.compile(r"SXid|Xid \S+ \d{5}")  # A line may break after the S.
 _UUID_LENGTH = 40
 _CUT_MARKS = ">$.…"  # what pagers and editors put at the edge of the screen
 
 
 def parse(message: str) -> Entry | None:
     """Also with the driver's name left off, as `grep -o` does, or with its spacing changed."""
-    if message.startswith("Xid"):
+    if _BARE_SXID.match(message):
+        message = f"nvidia-nvswitch0: S{message.removeprefix('S')}"
+    elif message.startswith("Xid"):
         message = f"NVRM: {message}"
-    elif message.startswith("SXid"):
-        message = f"nvidia-nvswitch0: {message}"
     return parse_message(message) or parse_message(" ".join(message.split()))
 
 
