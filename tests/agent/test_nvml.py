@@ -120,6 +120,19 @@ def test_without_a_driver_it_says_what_is_missing(gpubus, machine):
     assert "Traceback" not in result.stderr
 
 
+async def test_in_a_cluster_it_waits_for_the_driver(node, machine, listener, cluster):
+    card = machine.add_card("GPU-a")
+    machine.driver.driver_loaded = 0
+    machine.log(f"NVRM: Xid (PCI:{card.pci}): 119, logged before any card was known")
+    machine.log("NVRM: GPU 0000:e0:00.0: RmInitAdapter failed! (0x24:0x72:1568)")
+    await node.start("--kubeconfig", cluster.kubeconfig, "--delivery", "none", healthy=False)
+    await listener.until("0000:e0:00@gpu-node", "unhealthy")
+    assert node.uuids == [] and "Driver Not Loaded" in node.inventory["driver_problem"]
+    machine.driver.driver_loaded = 1
+    await listener.until("GPU-a", "unhealthy", xid=119)
+    await eventually(lambda: node.uuids == ["GPU-a"] and not node.inventory["driver_problem"])
+
+
 @pytest.mark.skipif(bool(ctypes.util.find_library("nvidia-ml")), reason="a driver is installed")
 def test_without_the_library_it_says_what_is_missing(gpubus, machine):
     env = machine.env | {"LD_LIBRARY_PATH": ""}
@@ -129,6 +142,6 @@ def test_without_the_library_it_says_what_is_missing(gpubus, machine):
 
 async def test_finds_a_driver_under_its_own_root(node, machine, tmp_path):
     machine.add_card("GPU-a")
-    shutil.copytree(machine.library_folder, tmp_path / "driver/usr/lib/x86_64-linux-gnu")
+    shutil.copytree(machine.library_folder, tmp_path / "driver/usr/lib64")
     await node.start("--driver-root", tmp_path / "driver", env={"LD_LIBRARY_PATH": ""})
     await eventually(lambda: node.uuids == ["GPU-a"])

@@ -23,12 +23,13 @@ class Story:
         self.state = GpuState(gpu="GPU-a")
         self.now = datetime(2030, 1, 1, tzinfo=UTC)
         self.node, self.boot, self.journal, self.seq = "n", "boot", "j", 0
+        self.cap_has_room = False
         self.check(**reading)
 
     def send(self, kind, source="driver", **fields):
         self.seq += 1
         self.wait(seconds=1)
-        event = Event(
+        self.event = event = Event(
             version=1,
             id=f"e{self.seq}",
             node=self.node,
@@ -40,7 +41,7 @@ class Story:
             **{"journal": self.journal, "seq": self.seq, "after": 0} | fields,
         )
         assert is_next(self.state, event)
-        self.state, self.change = step(self.state, event, self.policy)
+        self.state, self.change = step(self.state, event, self.policy, self.cap_has_room)
         return self
 
     def xid(self, xid, **fields):
@@ -53,9 +54,9 @@ class Story:
         self.boot += "+"
         return self.check(**reading)
 
-    def repartition(self, *instances):
+    def repartition(self, *instances, **reading):
         self.card = card(*instances)
-        return self.check()
+        return self.check(**reading)
 
     def wait(self, **duration):
         self.now += timedelta(**duration)

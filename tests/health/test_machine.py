@@ -1,9 +1,11 @@
 """What takes a device out of service, and what brings it back."""
 
 import pytest
+from msgspec.structs import replace
 
 from gpubus.protocol.agent import Alarm
 from gpubus_health.faults import MAX_FAULTS
+from gpubus_health.gpu_state import GpuState
 from gpubus_health.policy import Policy
 from tests.health.cards import Story
 
@@ -44,6 +46,14 @@ def test_a_reboot_heals_only_a_card_that_passes_its_checks():
     assert len(story.state.strikes) == 1  # It was never healthy in between.
 
 
+def test_a_reboot_heals_a_card_known_only_from_the_log():
+    story = Story()
+    story.state = GpuState(gpu="GPU-a")
+    assert story.xid(79, source="kernel_log", log_position=3).reboot().reason == "ok"
+    story.state = GpuState(gpu="GPU-a")
+    assert story.xid(79, source="kernel_log", log_position=3).send("check").check().reason == "xid"
+
+
 def test_a_reset_heals_once_the_checks_have_followed():
     story = Story().xid(48).send("reset")
     assert story.reason == "xid"
@@ -68,12 +78,32 @@ def test_a_remap_that_took_effect_is_evidence():
     assert story.check(remap_pending=True).check(remap_pending=False).reason == "ok"
 
 
+def test_the_driver_answering_again_is_evidence():
+    assert Story().xid(119).check(reset_required=True).check().reason == "ok"
+    assert Story().xid(119).check(reset_required=True).send("check").reason == "xid"
+
+
+def test_a_falling_ecc_count_is_no_evidence():
+    assert Story().xid(48).check(ecc_uncorrectable=2).check(ecc_uncorrectable=0).reason == "xid"
+
+
+def test_a_retired_page_ends_the_memory_fault_and_no_other():
+    story = Story().xid(48).check(retirement_pending=True)
+    assert story.check(retirement_pending=False).reason == "ok"
+    story = Story().xid(48).xid(119).check(retirement_pending=True)
+    assert [g.xid for g in story.check(retirement_pending=False).groups] == [119]
+
+
 @pytest.mark.parametrize(
     ("reading", "reason", "action"),
     [
         ({"ecc_uncorrectable": 1}, "ecc_errors", "reset_gpu"),
         ({"remap_pending": True}, "remap_pending", "reset_gpu"),
         ({"remap_failed": True}, "remap_failed", "support"),
+        ({"retirement_pending": True}, "remap_pending", "reset_gpu"),
+        ({"sram_failed": True}, "sram_errors", "support"),
+        ({"reset_required": True}, "recovery_action", "reset_gpu"),
+        ({"fabric_error": "It failed"}, "fabric_failed", "inspect"),
         ({"recovery_action": 1}, "recovery_action", "reset_gpu"),
         ({"recovery_action": 2}, "recovery_action", "reboot_node"),
         ({"recovery_action": 99}, "recovery_action", "support"),
@@ -87,6 +117,7 @@ def test_polled_faults_count_at_start_and_later_until_cleared(reading, reason, a
         ]
         assert story.send("clear").check(**reading).reason == "ok"
     assert Story(policy=Policy(disable_all=True), **reading).reason == "ok"
+    assert Story(policy=Policy(ignored_checks={reason}), **reading).reason == "ok"
 
 
 def test_a_vendor_alarm_lasts_as_long_as_it_is_reported():
@@ -115,6 +146,32 @@ def test_a_recreated_mig_instance_starts_clean_and_its_neighbours_do_not():
     story = Story(*MIG).xid(119, gi=0).repartition(MIG[0], ("MIG-new", 0, 1), MIG[2])
     assert set(story.out) == {"MIG-00", "MIG-new"}
     assert len(Story(*MIG).xid(79).repartition(("MIG-new", 2, 0)).out) == 1
+
+
+@pytest.mark.parametrize("pending", [True, None])  # NVML may not say while instances exist.
+def test_recreating_an_instance_does_not_mend_its_memory(pending):
+    story = Story(*MIG).xid(48, gi=1).check(ecc_uncorrectable=1, remap_pending=pending)
+    assert story.out == {"MIG-10": "xid"}
+    story.repartition(*MIG[:2], ("MIG-new", 1, 0), ecc_uncorrectable=1, remap_pending=pending)
+    assert story.out == dict.fromkeys(["MIG-00", "MIG-01", "MIG-new"], "remap_pending")
+    assert story.repartition(ecc_uncorrectable=1, remap_pending=True).reason == "remap_pending"
+    assert story.check(ecc_uncorrectable=0, remap_pending=False).reason == "ok"
+
+
+def test_a_memory_error_that_left_no_remap_goes_with_its_instance():
+    assert Story(*MIG).xid(48, gi=1).repartition(("MIG-new", 1, 0), remap_pending=False).out == {}
+
+
+def test_a_memory_xid_of_an_instance_long_gone_excuses_nothing():
+    story = Story(*MIG).xid(48, gi=5).check(ecc_uncorrectable=1)
+    assert set(story.out.values()) == {"ecc_errors"} and len(story.out) == 3
+
+
+def test_a_mig_card_without_instances_still_shows_its_fault():
+    story = Story(*MIG)
+    story.card = replace(story.card, mig=(), devices=())
+    assert story.check().groups == ()
+    assert [(g.devices, g.state, g.xid) for g in story.xid(79).groups] == [((), "unhealthy", 79)]
 
 
 def test_an_xid_may_come_before_its_instance_is_described():

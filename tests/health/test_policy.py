@@ -2,7 +2,7 @@ import pytest
 
 from gpubus.base.errors import UserError
 from gpubus.xids import CATALOG
-from gpubus_health.policy import Policy
+from gpubus_health.policy import Policy, PolicySettings
 
 
 def nvlink(unit, severity, info=0x00000021):
@@ -85,3 +85,10 @@ def test_an_override_beats_the_table_and_the_variables():
 def test_a_bad_override_is_refused_by_name(entry):
     with pytest.raises(UserError, match=r"--xid-actions.*reboot_node"):
         Policy.read([entry], {})
+
+
+def test_checks_are_ignored_by_name():
+    policy = Policy.from_settings(PolicySettings(ignore_checks=(" Fabric_Not_Ready",)), {})
+    assert not policy.heeds("fabric_not_ready") and policy.heeds("fabric_failed")
+    with pytest.raises(UserError, match=r"--ignore-checks: 'fabric' .*fabric_not_ready"):
+        Policy.from_settings(PolicySettings(ignore_checks=("fabric",)), {})

@@ -91,6 +91,9 @@ def redescribe(state: GpuState, card: Gpu, now: datetime) -> GpuState:
         bound = _bind(fault, card) if is_new and not fault.instances else fault
         if bound.whole_card or bound.reached(card):
             kept.append(bound)
+        elif fault.xid in MEMORY_XIDS and not fault.instances:
+            # Its instance was gone before we heard of it, so it must not excuse the counters.
+            state = replace(state, memory_xid_at=None)
     return replace(state, card=card, last_seen=now, faults=tuple(kept))
 
 

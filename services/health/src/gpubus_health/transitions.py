@@ -50,6 +50,7 @@ def step(state: GpuState, event: Event, policy: Policy, may_take_out: bool = Fal
     after = _follow_log(after, event, new_journal=event.journal not in state.judged)
     if event.source == "kernel_log" and event.log_position <= after.log_floor:
         return after, None
+    after = replace(after, boot=after.boot or event.boot)  # A log line may precede any check.
     after, change = TRANSITIONS[event.kind](after, event, policy)
     if event.reading is not None:
         after, about_speed = _follow_degradation(state, after, event, may_take_out)
@@ -128,11 +129,12 @@ def _fault(state: GpuState, event: Event, policy: Policy) -> Step:
 
 def _check(state: GpuState, event: Event, policy: Policy) -> Step:
     before = state
-    if state.node != event.node and event.card:
-        # Another node's boot id is no evidence of anything.
-        state = replace(state, node=event.node, arrived=event.time, first_slot=event.card.pci)
-    elif state.boot != event.boot:
+    # Another node's boot id is no evidence of anything.
+    moved = event.card is not None and state.card is not None and state.node != event.node
+    if state.boot != event.boot and not moved:
         state = faults.outlive(state)
+    if state.node != event.node and event.card:
+        state = replace(state, node=event.node, arrived=event.time, first_slot=event.card.pci)
     state = replace(state, boot=event.boot, unmonitored=event.unmonitored)
     if event.reading is not None or (event.card and event.unmonitored is None):
         state = faults.close(state, "gpu_lost")

@@ -57,6 +57,7 @@ class Surveyed(Struct, frozen=True, tag=True):
     driver_version: str
     gpus: tuple[str, ...]
     unopened: tuple[str, ...]  # the error of each card that the driver counts but cannot open
+    denied: int  # cards that this process may not open
 
 
 class Polled(Struct, frozen=True, tag=True):
@@ -87,6 +88,7 @@ class _Worker:
         self._requests: dict[str, int] = {}
         self._attaching: dict[int, threading.Thread] = {}
         self._attach_errors: dict[int, str] = {}
+        self._denied: set[int] = set()
         self._surveyed = threading.Event()
         self._wait_problem: str | None = None
         self._last_wait = time.monotonic()
@@ -128,7 +130,8 @@ class _Worker:
     def _survey(self) -> NoReturn:
         self._backend, driver_version = _open_backend(self._options)
         self._attach_all(self._backend.count())
-        self._send(Surveyed(driver_version, tuple(self._wake), tuple(self._attach_errors.values())))
+        errors = tuple(self._attach_errors.values())
+        self._send(Surveyed(driver_version, tuple(self._wake), errors, len(self._denied)))
         self._surveyed.set()
         self._start(self._wait)
         while True:
@@ -150,6 +153,7 @@ class _Worker:
         except DriverUnavailableError:
             raise
         except NoAccessError:  # The driver also counts cards that a container was not given.
+            self._denied.add(index)
             return
         except BackendError as error:
             # It has no name, so it stays out of the inventory until it answers.

@@ -31,27 +31,37 @@ class MissingCards:
         self._reported = reported
         self._pci_devices = pci_devices
         self._causes: dict[str, str] = {}
+        self._unstarted: set[str] = set()  # NVML does not count these.
 
     def explanation(self, pci: str) -> str:
         if pci not in self._causes:
             return ""
         return f"The GPU at {pci} does not answer: {self._causes[pci]}"[:MAX_TEXT_LENGTH]
 
+    def on_answer(self, pci: str) -> None:
+        """An old cause must not explain the next loss."""
+        self._causes.pop(pci, None)
+
     def on_log(self, entry: Entry, known_slots: Container[str]) -> None:
+        if entry.kind == "init_failed":
+            self._unstarted.add(entry.pci)
         if cause := _logged_cause(entry):
             self._causes[entry.pci] = cause
             if entry.pci not in known_slots:
                 self._report(entry.pci)
 
-    def on_unopened(self, errors: list[str], known_slots: Container[str]) -> None:
+    def on_unopened(
+        self, errors: list[str], answering_slots: set[str], known_slots: Container[str]
+    ) -> None:
         """NVML gives no address with these errors, so the kernel's list of devices must."""
         for error in errors:
             log.warning("a card cannot be opened", cause=error)
-        unknown = [pci for pci in _driver_slots(self._pci_devices) if pci not in known_slots]
-        if len(unknown) <= len(errors):  # or else some are sound, and nothing says which
-            for pci in unknown:
-                self._causes.setdefault(pci, errors[0])
-                self._report(pci)
+        slots = _driver_slots(self._pci_devices) - answering_slots - self._unstarted
+        if len(slots) <= len(errors):  # or else some are sound, and nothing says which
+            for pci in sorted(slots):
+                self._causes.setdefault(pci, "; ".join(dict.fromkeys(errors)))
+                if pci not in known_slots:
+                    self._report(pci)
 
     def _report(self, pci: str) -> None:
         """As a card that was seen and lost. Health drops it when a real one answers in its slot."""
@@ -74,12 +84,12 @@ def _logged_cause(entry: Entry) -> str | None:
     return "it has fallen off the bus" if fell_off else None
 
 
-def _driver_slots(pci_devices: Path) -> list[str]:
+def _driver_slots(pci_devices: Path) -> set[str]:
     """The addresses of the cards that NVIDIA's kernel driver has taken."""
-    slots = []
-    for device in sorted(pci_devices.glob("*")):
+    slots = set()
+    for device in pci_devices.glob("*"):
         with suppress(OSError):
             is_card = (device / "class").read_text().startswith(_DISPLAY_CLASS)
             if is_card and (device / "driver").readlink().name == "nvidia":
-                slots.append(device.name.rpartition(".")[0])
+                slots.add(device.name.rpartition(".")[0])
     return slots

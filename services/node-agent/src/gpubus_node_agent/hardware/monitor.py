@@ -28,7 +28,7 @@ LogEntries = Iterable[tuple[int, Entry]]  # each with its position
 
 _Check = tuple[Gpu | None, Reading | None, str | None]
 
-_REPEAT_POLLS = 6
+_REPEAT_POLLS = 6  # between two equal checks, while `_is_repeated`
 
 
 class MonitorState(Struct, kw_only=True):
@@ -90,6 +90,8 @@ class Monitor:
         self.state.driver_version = survey.driver_version
         self._checked.clear()
         self._energy_mj.clear()
+        if survey.denied:
+            log.warning("the agent may not open every card", left_out=survey.denied)
         answering = {poll.gpu for poll in polls if not poll.lost}
         for poll in polls:
             if poll.card:
@@ -102,9 +104,9 @@ class Monitor:
                     uuid, self._sharing.with_devices(card.gpu), None, self._why_unmonitored(card)
                 )
             self._read(missed)
-        undescribed = (p for p in polls if p.gpu not in self.state.slots.values())
-        errors = [*survey.unopened, *(poll.error or "" for poll in undescribed)]
-        self._missing.on_unopened(errors, self.state.slots)
+        errors = [*survey.unopened, *(poll.error for poll in polls if poll.error)]
+        described = {card.gpu.pci for card in self.cards.values()}
+        self._missing.on_unopened(errors, described, self.state.slots)
         for gpu in {*self._node.events.gpus, *self.state.present} - answering:
             self._lose(gpu)
         for poll in polls:
@@ -181,6 +183,7 @@ class Monitor:
         if state.slots.get(gpu.pci) != uuid:
             self._free_slot_of(uuid)
         self.cards[uuid], state.present[uuid], state.slots[gpu.pci] = card, gpu, uuid
+        self._missing.on_answer(gpu.pci)
         self._xids.recovery_actions[uuid] = card.reading.recovery_action
         mig_slots = {other.pci for other in state.present.values() if other.mig is not None}
         speed_changed = self._speeds.observe(card, mig_slots, time.monotonic())
