@@ -19,7 +19,7 @@ ascend:
   superpod: true # Hand out 910C chips in pairs.
   chips: [] # further models: {model, chip_name, memory_mib, capacity_mib, templates}
 
-# What holds a pod to its part of a card.
+# What keeps a pod to its part of a card.
 enforcement:
   mode: hami-core # or mps, or none
   hamiCore:
@@ -27,7 +27,7 @@ enforcement:
     library: /k8s-vgpu/lib/nvidia/libvgpu.so.v2.10.0 # in that image
   mps: # the folders of the control daemon that you run on each node
     pipeDir: /tmp/nvidia-mps
-    shmDir: /dev/shm
+    shmDir: /run/nvidia/mps/shm # what the daemon has as /dev/shm
 
 simulation:
   # If set, no hardware is read and every node has these devices, written as in a fleet file.

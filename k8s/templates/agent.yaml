@@ -14,7 +14,7 @@
 {{- with $agent.runtimeSocket }}{{ $read = dict "runtime" (dir .) }}{{ end }}
 {{- if $real }}
 {{- $read = merge $read (dict "gpu-operator" "/run/nvidia" "static-cdi" "/etc/cdi") }}
-{{- if eq $enforcement.mode "mps" }}{{ $_ := set $read "mps" $enforcement.mps.pipeDir }}{{ end }}
+{{- if eq $enforcement.mode "mps" }}{{ $read = merge $read (dict "mps" $enforcement.mps.pipeDir "mps-shm" $enforcement.mps.shmDir) }}{{ end }}
 {{- end }}
 apiVersion: apps/v1
 kind: DaemonSet
@@ -55,8 +55,7 @@ spec:
       initContainers:
         - name: hami-core
           image: {{ $enforcement.hamiCore.image | quote }}
-          # A rename, so that running pods keep the file that they have mapped.
-          command: [sh, -c, 'cp "$0" "$1.new" && chmod 755 "$1.new" && mv "$1.new" "$1"']
+          command: [sh, -c, {{ .Files.Get "files/install-hami-core.sh" | replace "$" "$$" | quote }}, sh]
           args: [{{ quote $enforcement.hamiCore.library }}, {{ quote $library }}]
           env: [{name: NVIDIA_VISIBLE_DEVICES, value: void}] # The image asks for all.
           resources:
@@ -136,6 +135,7 @@ spec:
           securityContext: {privileged: true, readOnlyRootFilesystem: true}
           volumeMounts:
             - {name: host, mountPath: /host, readOnly: true, mountPropagation: HostToContainer}
+            - {name: toolkit-tmp, mountPath: /host/tmp} # nvidia-ctk prints through a temporary file.
             - {name: cdi, mountPath: /var/run/cdi}
         {{- end }}
       volumes:
@@ -152,4 +152,6 @@ spec:
         {{- if $real }}
         - name: host # for the driver's libraries
           hostPath: {path: /}
+        - name: toolkit-tmp
+          emptyDir: {medium: Memory, sizeLimit: 16Mi}
         {{- end }}

@@ -37,6 +37,12 @@ spec:
     - expression: "!variables.changed.exists(key, key.startsWith('cdi.k8s.io/') && key in variables.after)"
       reason: Forbidden
       message: pods may not name devices in cdi.k8s.io annotations; ask for them as resources
+    # NVIDIA's NRI plugin does the same. It gives management devices only to the GPU Operator's pods.
+    - expression: >-
+        variables.changed.all(key, key.split("/")[0] != "nvidia.cdi.k8s.io" || !(key in variables.after) ||
+        variables.after[key].split(",").all(name, name.startsWith("management.nvidia.com/gpu=")))
+      reason: Forbidden
+      message: pods may not name devices in nvidia.cdi.k8s.io annotations; ask for them as resources
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding

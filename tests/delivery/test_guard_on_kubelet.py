@@ -1,5 +1,7 @@
 """The agent as the last guard. No allocator runs, so annotations stay as the tests write them."""
 
+import pytest
+
 from tests.delivery.pods import ANNOTATION, container, gpu, init, pod, share, simple
 from tests.delivery.site import CARD_MIB
 from tests.rig import wait_until
@@ -43,7 +45,7 @@ def test_a_wrong_annotation_gets_nothing_and_the_event_says_why(site):
     assert site.seen(late).devices == ["GPU-a::1"]
 
 
-def test_the_tenant_who_came_first_wins_also_after_a_restart_of_the_agent(site):
+def test_the_pod_that_came_first_wins_also_after_a_restart_of_the_agent(site):
     site.add_cards("GPU-a", "GPU-b")
     site.start(allocator=False)
     older = site.create_assigned(simple("older", gpu()), app=[share("GPU-a::0", CARD_MIB, 100)])
@@ -89,6 +91,8 @@ def test_an_unhealthy_card_is_withheld_only_from_containers_that_need_it(site):
 def test_a_container_waits_while_the_runtime_has_cdi_off(site):
     site.add_cards("GPU-a")
     site.start(allocator=False)
+    if not site.node.has_cdi_switch():
+        pytest.skip("from containerd 2.4, CDI is always on")
     site.node.switch_cdi(False)
     try:
         waiting = site.create_assigned(simple("p", gpu(1, 100)), app=[share("GPU-a::0", 100)])

@@ -133,6 +133,11 @@ def test_an_assigned_pod_can_change_in_all_but_its_assignment(api):
     for annotations in ({RECORD: "other"}, {RECORD: None}, None):
         assert RECORD in patch({"annotations": annotations})
     assert "cdi.k8s.io" in patch({"annotations": {"cdi.k8s.io/x": "nvidia.com/gpu=all"}})
+    management = "management.nvidia.com/gpu=all"
+    for key in ("nvidia.cdi.k8s.io", "nvidia.cdi.k8s.io/pod", "nvidia.cdi.k8s.io/container.app"):
+        assert not patch({"annotations": {key: management}})
+        for devices in ("nvidia.com/gpu=all", f"{management},nvidia.com/gpu=0"):
+            assert "nvidia.cdi.k8s.io" in patch({"annotations": {key: devices}})
 
 
 def as_allocator():

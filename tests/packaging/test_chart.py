@@ -2,6 +2,7 @@
 
 import json
 import re
+import subprocess
 
 import pytest
 import yaml
@@ -177,3 +178,17 @@ def test_prometheus_objects_come_only_where_their_kinds_exist():
 def test_compose_the_chart_and_testcontainers_run_the_same_nats():
     assert pod_specs(render())["nats"]["containers"][0]["image"].endswith(f"/{images.NATS}")
     assert NATS_IMAGE == images.NATS
+
+
+def test_a_state_disk_that_takes_no_writes_does_not_fail_the_init_container(tmp_path):
+    [init] = chart.pod_specs(render())["agent"]["initContainers"]
+    command = [part.replace("$$", "$") for part in init["command"]]
+    (tmp_path / "library").write_text("new")
+
+    def copy(source, target):
+        return subprocess.run([*command, tmp_path / source, tmp_path / target]).returncode
+
+    assert copy("library", "copy") == 0
+    assert (tmp_path / "copy").read_text() == "new"
+    assert copy("library", "library/unwritable") == 0
+    assert copy("misspelt", "copy") != 0

@@ -122,6 +122,9 @@ class Node:
         task = wait_until(running).removeprefix("containerd://")
         self._ctr("tasks", "kill", "--signal=SIGKILL", task)
 
+    def has_cdi_switch(self):
+        return "enable_cdi" in self.namespaces.run("containerd", "config", "default", env=self._env)
+
     def switch_cdi(self, on):
         """Restart containerd with CDI on or off. Running containers stay."""
         self._configure(cdi=on)

@@ -3,9 +3,11 @@
 import asyncio
 import fcntl
 import functools
+import os
 import platform
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 from gpubus_cli.install.debian import cache_dir, unpack
 
@@ -57,6 +59,9 @@ def container_tools():
 
 
 def containerd_folder():
+    """CONTAINERD may name another containerd, which has ctr and the runc shim beside it."""
+    if chosen := os.environ.get("CONTAINERD"):
+        return Path(chosen).parent
     return unpack(["containerd"], cache_dir() / "containerd", source=debian_13_source()) / "usr/bin"
 
 

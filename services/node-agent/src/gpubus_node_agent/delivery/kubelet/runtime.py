@@ -17,8 +17,10 @@ _SERVICE = "/runtime.v1.RuntimeService"
 
 
 class _ContainerdConfig(msgspec.Struct):
-    # From containerd 2.2, leaving the switch unset means on.
-    enable_cdi: bool | None = msgspec.field(default=False, name="enableCDI")
+    # From containerd 2.2 an unset switch means on, and 2.4 has no switch.
+    enable_cdi: bool | None = msgspec.field(default=None, name="enableCDI")
+    # Every version that knows CDI has this key, if only as null.
+    spec_dirs: object = msgspec.field(default=msgspec.UNSET, name="cdiSpecDirs")
 
 
 async def cdi_problem(socket: Path | None) -> str | None:
@@ -34,7 +36,13 @@ async def cdi_problem(socket: Path | None) -> str | None:
             status = await call(channel, f"{_SERVICE}/Status", verbose, pb.RuntimeStatus)
     except grpc.aio.AioRpcError as error:
         return f"the runtime at {socket} does not say whether CDI is on ({error.code().name})"
-    config = msgspec.json.decode(status.info.get("config", "{}"), type=_ContainerdConfig)
+    return config_problem(version.runtime_name, status.info.get("config", "{}"))
+
+
+def config_problem(runtime: str, config_json: str) -> str | None:
+    config = msgspec.json.decode(config_json, type=_ContainerdConfig)
     if config.enable_cdi is False:
-        return f"CDI is switched off in {version.runtime_name}; set enable_cdi = true"
+        return f"CDI is switched off in {runtime}; set enable_cdi = true"
+    if config.enable_cdi is None and config.spec_dirs is msgspec.UNSET:
+        return f"this {runtime} has no CDI; use containerd 1.7 or later, or CRI-O"
     return None
