@@ -4,15 +4,17 @@ import json
 
 import msgspec
 import pytest
+from msgspec.structs import replace
 
 from gpubus.cards import read_cards
-from gpubus.kube.objects import Pod
+from gpubus.kube.objects import Pod, PodStatus
 from gpubus.model.ascend import load_chips
 from gpubus.model.devices import Gpu, MigInstance, card_replicas, mig_devices
 from gpubus.pods.resource_names import ResourceNames, ResourceSettings
 from gpubus.protocol.allocations import AssignedDevice
 from gpubus.protocol.inventory import Inventory
 from gpubus_node_agent.delivery.device_plugin.guard import review
+from gpubus_node_agent.delivery.device_plugin.sizes import resized
 from tests.delivery.pods import ANNOTATION, container, gpu, init, pod, share, sidecar
 
 NAMES = ResourceNames(ResourceSettings(), load_chips())
@@ -157,3 +159,72 @@ def test_a_pod_moves_only_off_a_card_that_has_left_and_keeps_its_room_meanwhile(
 
     assert list(refusals(moved, newcomer, grants=grants)) == ["new", "p"]
     assert refusals(moved, grants=grants, gpus=GPUS[1:]) == {}
+
+
+RESERVING = (card("A", reserved_mib=500),)
+
+
+def percent(amount):
+    return gpu() | {"nvidia.com/gpumem-percentage": amount}
+
+
+def halves(limits, memory_mib, **fields):
+    return [asking(f"p{n}", limits, share(f"A::{n}", memory_mib), **fields) for n in range(2)]
+
+
+def test_shares_together_leave_the_drivers_reserve():
+    assert refusals(*halves(gpu(1, 11750), 11750), gpus=RESERVING) == {}
+    assert refusals(*halves(percent(50), 11750), gpus=RESERVING) == {}
+    refused = refusals(*halves(gpu(1, 11751), 11751), gpus=RESERVING)
+    assert list(refused) == ["p1"]
+    assert "23502 of its 23500 MiB" in refused["p1"]
+
+
+def test_a_request_that_only_the_whole_card_meets_gets_it():
+    large = asking("large", gpu(1, 24000), share("A::0", 24000, alone=True), created="1")
+    small = asking("small", gpu(1, 1), share("A::1", 1))
+    assert list(refusals(large, small, gpus=RESERVING)) == ["small"]
+
+
+@pytest.mark.parametrize("limits", [gpu(1, 12000), percent(50)])
+def test_pods_that_have_run_keep_sizes_that_ignore_the_reserve(limits):
+    assert refusals(*halves(limits, 12000, running=True), gpus=RESERVING) == {}
+    too_large = halves(gpu(1, 12001), 12001, running=True)
+    assert list(refusals(*too_large, gpus=RESERVING)) == ["p1"]
+
+
+def test_a_container_without_a_card_does_not_open_the_reserve_to_its_pod():
+    first, second = halves(gpu(1, 12000), 12000)
+    sidecar_runs = {"containerStatuses": [{"name": "log", "state": {"running": {}}}]}
+    second = replace(second, status=msgspec.convert(sidecar_runs, PodStatus))
+    grants = {"p0": given(share("A::0", 12000))}
+    assert list(refusals(first, second, grants=grants, gpus=RESERVING)) == ["p1"]
+
+
+@pytest.mark.parametrize(
+    ("limits", "entry", "today_mib", "expected_mib"),
+    [
+        (gpu(), share("A::0", 40536, 100), 40960, 40960),
+        (gpu(), share("A::0", 40960, 100), 40536, 40536),
+        (gpu(), share("A::0", 0, 100), 40960, 40960),
+        (percent(50), share("A::0", 20268), 40960, 20268),
+        (percent(50), share("A::0", 20480), 40536, 20268),
+        (gpu(1, 40960), share("A::0", 40960), 40536, 40960),
+    ],
+)
+def test_a_pod_restarts_on_a_card_whose_memory_has_changed(limits, entry, today_mib, expected_mib):
+    gpus, survivor = (card("A", memory_mib=today_mib),), asking("p", limits, entry, running=True)
+    assert refusals(survivor, gpus=gpus) == {}
+    cards = read_cards(Inventory(node="n", gpus=gpus))
+    assert resized(survivor, given(entry), cards, NAMES)["app"][0].memory_mib == expected_mib
+
+
+def test_two_halves_of_a_card_that_has_shrunk_still_fit():
+    assert refusals(*halves(percent(50), 12288, running=True)) == {}
+
+
+def test_a_percentage_never_gets_more_than_it_asks_for():
+    cards = read_cards(Inventory(node="n", gpus=GPUS))
+    greedy = asking("p", percent(10), entry := share("A::0", 24000))
+    assert resized(greedy, given(entry), cards, NAMES)["app"][0].memory_mib == 2400
+    assert "does not match" in refusals(asking("p", percent(10), share("A::0", 0)))["p"]

@@ -1,6 +1,6 @@
 """The last check on an annotation before a container gets its devices. No I/O."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 
 from gpubus.base.errors import UserError
 from gpubus.cards import Card
@@ -18,6 +18,7 @@ from gpubus.pods.requests import Ask, read_request
 from gpubus.pods.resource_names import ASCEND_PREFIX, ResourceNames, mig_resource
 from gpubus.protocol.allocations import AssignedDevice
 from gpubus_node_agent.delivery.cdi.edits import WithheldError
+from gpubus_node_agent.delivery.device_plugin.sizes import resized
 
 
 class NotYetError(WithheldError):
@@ -39,7 +40,8 @@ def review(
     kept = {pod.metadata.uid: pod for pod in ordered if pod.metadata.uid in grants}
     granted = {uid: grants[uid] for uid in kept}
     uses = {pod.metadata.uid: card_uses(pod, given) for pod, given in foreign}
-    uses |= {uid: card_uses(pod, grants[uid]) for uid, pod in kept.items()}
+    for uid, pod in kept.items():
+        uses[uid] = card_uses(pod, resized(pod, grants[uid], cards, names))
     refused = {}
     for pod in ordered:
         uid = pod.metadata.uid
@@ -49,11 +51,12 @@ def review(
                 continue
             if uid in grants:
                 _check_only_lost_cards_changed(grants[uid], assignment, cards)
-            _check_limits(pod, assignment, cards, names)
-            wanted = card_uses(pod, assignment)
+            sized = resized(pod, assignment, cards, names)
+            _check_limits(pod, sized, cards, names)
+            wanted = card_uses(pod, sized)
             for uuid, use in wanted.items():
                 others = [of[uuid] for other, of in uses.items() if other != uid and uuid in of]
-                _check_room(cards[uuid], use, others)
+                _check_room(cards[uuid], use, others, _has_run(pod, assignment))
             granted[uid], uses[uid] = assignment, wanted
         except WithheldError as error:
             refused[uid] = error
@@ -62,11 +65,17 @@ def review(
 
 def _seniority(pod: Pod) -> tuple[bool, str, str]:
     """Decides between pods that the agent first sees together, as after a reboot."""
-    has_run = any(
+    has_run = _has_run(pod, {container.name for container in pod.all_containers})
+    return not has_run, pod.metadata.creation_timestamp or "", pod.metadata.uid
+
+
+def _has_run(pod: Pod, containers: Container[str]) -> bool:
+    """Whether any of these has. A pod is Running only once all its containers have started."""
+    return pod.status.phase == "Running" or any(
         status.restart_count or status.state.running or status.state.terminated
         for status in pod.all_statuses
+        if status.name in containers
     )
-    return not has_run, pod.metadata.creation_timestamp or "", pod.metadata.uid
 
 
 def _assignment(pod: Pod) -> ContainerDevices:
@@ -134,24 +143,28 @@ def _answers(ask: Ask, card: Card, device: AssignedDevice, names: ResourceNames)
     if card.gpu.vendor == "ascend":
         same_model = ask.resource == ASCEND_PREFIX + card.gpu.model
         return same_model and device.memory_mib == ask.memory_mib
-    memory_mib = ask.memory_mib or (card.memory_mib or 0) * ask.memory_percent // 100
-    same_size = (device.memory_mib, device.cores) == (memory_mib, ask.cores)
-    return ask.resource == names.gpu and same_size
+    if ask.memory_mib:
+        same_size = device.memory_mib == ask.memory_mib
+    else:  # `resized` has capped it, but 0 would mean no limit at all.
+        same_size = device.memory_mib > 0 or not card.memory_mib * ask.memory_percent // 100
+    return ask.resource == names.gpu and same_size and device.cores == ask.cores
 
 
-def _check_room(card: Card, use: CardUse, others: list[CardUse]) -> None:
+def _check_room(card: Card, use: CardUse, others: list[CardUse], pod_has_run: bool) -> None:
     everyone = [use, *others]
     taken = {device for other in others for device in other.devices}
+    # A pod that has run stays, though its neighbours leave no room for the driver's reserve.
+    room_mib = card.shareable_mib if others and not pod_has_run else card.memory_mib
     if others and any(one.exclusive for one in everyone):
         lack = "it cannot be shared"
     elif taken.intersection(use.devices):
         lack = f"{min(taken.intersection(use.devices))} is taken"
     elif sum(one.slots for one in everyone) > len(card.devices):
         lack = f"all {len(card.devices)} of its slots are taken"
-    elif card.mig:  # Its slots have fixed sizes.
+    elif card.mig or (pod_has_run and not others):  # Its slots have fixed sizes.
         return
-    elif card.memory_mib and (mib := sum(one.memory_mib for one in everyone)) > card.memory_mib:
-        lack = f"{mib} of its {card.memory_mib} MiB would be in use"
+    elif card.memory_mib and (mib := sum(one.memory_mib for one in everyone)) > room_mib:
+        lack = f"{mib} of its {room_mib} MiB would be in use"
     elif (cores := sum(one.cores for one in everyone)) > card.cores:
         lack = f"{cores}% of its cores would be in use"
     else:
