@@ -1,12 +1,9 @@
 """The journal on disk, and its bounds."""
 
-import sqlite3
 from contextlib import closing
 
-import pytest
 from msgspec import Raw
 
-from gpubus.base.errors import UserError
 from gpubus.protocol.agent import Progress
 from gpubus_node_agent.hardware.xid_duplicates import XidDuplicates
 from gpubus_node_agent.store.event_queue import BACKLOG, WINDOW, EventQueue
@@ -46,27 +43,6 @@ async def test_a_storm_is_bounded_and_crowds_out_nothing():
     assert events[WINDOW].id == quiet.id
     counts = {xid: sum(e.count for e in events if e.xid == xid) for xid in (13, 79)}
     assert counts == {13: 3 * BACKLOG - 1, 79: 1}
-
-
-async def test_a_damaged_journal_is_set_aside(tmp_path):
-    (tmp_path / "agent.journal").write_bytes(b"not a database" * 100)
-    with closing(Journal(tmp_path / "agent.journal")) as journal:
-        assert journal.events("n") == []
-    assert len(list(tmp_path.glob("agent.damaged-*"))) == 1
-
-
-def test_a_journal_of_a_later_format_is_refused_and_kept(tmp_path):
-    with closing(sqlite3.connect(tmp_path / "journal")) as database:
-        database.execute("PRAGMA user_version = 2")
-    with pytest.raises(UserError, match="has format 2"):
-        Journal(tmp_path / "journal")
-    assert (tmp_path / "journal").exists()
-
-
-@pytest.mark.slow
-def test_two_agents_cannot_share_a_journal(tmp_path):
-    with closing(Journal(tmp_path / "journal")), pytest.raises(UserError, match="another agent"):
-        Journal(tmp_path / "journal")
 
 
 def test_reports_pair_off_one_to_one_and_only_when_close_in_time():

@@ -1,11 +1,17 @@
 """The DCMI backend against a stand-in library, and Ascend chips in containers."""
 
+import time
+
 import pytest
 
 from gpubus_node_agent.driver.base import BackendError, CardLostError, DriverUnavailableError
-from gpubus_node_agent.driver.dcmi import UNUSED_VNPU_SECONDS, DcmiBackend
+from gpubus_node_agent.driver.dcmi import DcmiBackend
+from gpubus_node_agent.driver.dcmi_vnpus import ANNOUNCEMENT_SECONDS, UNUSED_SECONDS, announce
 from tests.delivery.pods import assigned, simple
-from tests.standins.dcmi import VNPU_ABSENT, VNPU_UNUSED, VNPU_USED, DcmiMachine
+from tests.rig import wait_until
+from tests.standins.dcmi import VNPU_UNUSED, VNPU_USED, DcmiMachine
+
+SMALL = "vir05_1c_16g"
 
 
 @pytest.fixture
@@ -75,16 +81,82 @@ def test_a_lost_chip_does_not_hide_the_others(machine, backend, fault):
     assert backend.attach(backend.count() - 1) == other.uuid
 
 
-def test_only_vnpus_that_stay_unused_are_destroyed(machine, backend):
-    chip = machine.add_chip()
-    survey(backend)
-    chip.vnpus[:] = [VNPU_UNUSED, VNPU_USED, VNPU_UNUSED, VNPU_ABSENT]
+@pytest.mark.parametrize(("level", "action"), [(1, "ignore"), (2, "reset_gpu"), (3, "reset_gpu")])
+def test_only_a_minor_alarm_asks_for_nothing(machine, backend, level, action):
+    machine.add_chip(health=level)
+    assert survey(backend)[0].reading.alarm.action == action
 
-    backend.destroy_unused_vnpus(chip.uuid, 0)
-    chip.vnpus[2:] = [VNPU_USED, VNPU_UNUSED]
-    backend.destroy_unused_vnpus(chip.uuid, UNUSED_VNPU_SECONDS)
 
-    assert chip.vnpus[:] == [VNPU_ABSENT, VNPU_USED, VNPU_USED, VNPU_UNUSED]
+class Vnpus:
+    """One chip, and a clock that only the test moves."""
+
+    def __init__(self, machine, folder):
+        self.chip, self.folder, self.now = machine.add_chip(), folder, time.time()
+        self.start_worker()
+
+    def start_worker(self):
+        self.backend = DcmiBackend(self.folder, None, self.folder / "vnpus")
+        self.backend.open()
+        survey(self.backend)
+
+    def announce(self, template=SMALL):
+        announce(self.folder / "vnpus", self.chip.uuid, template)
+
+    def after(self, seconds):
+        """Those that exist after one poll now and another that much later."""
+        for step in (0, seconds):
+            self.now += step
+            self.backend.destroy_left_over_vnpus(self.chip.uuid, self.now)
+        return [position for position, state in enumerate(self.chip.vnpus) if state]
+
+
+@pytest.fixture
+def vnpus(machine, tmp_path):
+    return Vnpus(machine, tmp_path)
+
+
+def test_only_our_vnpus_are_destroyed_and_only_once_they_stay_unused(vnpus):
+    earlier = vnpus.chip.make_vnpu(SMALL, VNPU_UNUSED)
+    vnpus.after(0)
+    vnpus.announce()
+    ours = vnpus.chip.make_vnpu(SMALL, VNPU_USED)
+    other_size = vnpus.chip.make_vnpu("vir10_3c_32g", VNPU_UNUSED)
+    vnpus.after(0)
+    later = vnpus.chip.make_vnpu(SMALL, VNPU_UNUSED)
+    assert len(vnpus.after(10 * UNUSED_SECONDS)) == 4
+
+    vnpus.chip.vnpus[ours] = VNPU_UNUSED
+    assert len(vnpus.after(UNUSED_SECONDS - 1)) == 4
+    assert vnpus.after(1) == [earlier, other_size, later]
+    assert vnpus.chip.make_vnpu(SMALL, VNPU_UNUSED) == ours
+    assert len(vnpus.after(UNUSED_SECONDS)) == 4
+
+
+def test_whose_a_vnpu_is_outlives_the_worker(vnpus):
+    theirs = vnpus.chip.make_vnpu(SMALL, VNPU_UNUSED)
+    vnpus.after(0)
+    vnpus.announce()
+    vnpus.chip.make_vnpu(SMALL, VNPU_UNUSED)
+    vnpus.start_worker()
+    vnpus.start_worker()
+    assert vnpus.after(2 * UNUSED_SECONDS) == [theirs]
+
+
+def test_an_announcement_that_came_to_nothing_expires(vnpus):
+    vnpus.announce()
+    vnpus.after(2 * ANNOUNCEMENT_SECONDS)
+    theirs = vnpus.chip.make_vnpu(SMALL, VNPU_UNUSED)
+    assert vnpus.after(UNUSED_SECONDS) == [theirs]
+
+
+@pytest.mark.parametrize(("state", "left"), [(VNPU_USED, [0]), (VNPU_UNUSED, [0, 1])])
+def test_of_two_new_vnpus_only_one_in_use_can_be_told_to_be_ours(vnpus, state, left):
+    vnpus.announce()
+    vnpus.chip.make_vnpu(SMALL, VNPU_UNUSED)
+    ours = vnpus.chip.make_vnpu(SMALL, state)
+    vnpus.after(0)
+    vnpus.chip.vnpus[ours] = VNPU_UNUSED
+    assert vnpus.after(UNUSED_SECONDS) == left
 
 
 def test_containers_get_their_chips_and_a_fault_reaches_every_slot(site, machine):
@@ -109,3 +181,16 @@ def test_containers_get_their_chips_and_a_fault_reaches_every_slot(site, machine
     assert assigned(site.current(small))["app"][0]["gpu"] == sliced.uuid
     assert (seen.env["ASCEND_VISIBLE_DEVICES"], seen.nodes) == ("5", set())
     assert seen.env["ASCEND_VNPU_SPECS"] == "vir05_1c_16g"
+
+    # Huawei's runtime would have made the vNPU. The container has left it behind.
+    sliced.make_vnpu(SMALL, VNPU_UNUSED)
+    folder = site.node.path("/run/cdi/gpubus/vnpus")
+    wait_until(lambda: '"ours":true' in (folder / f"{sliced.uuid}.json").read_text())
+
+    whole.error_code, whole.health = 0x80E18402, 1
+
+    def verdicts():
+        devices = site.gpubus.json("status")["devices"]
+        return {(d["state"], d["reason"]) for d in devices if d["gpu"] == whole.uuid}
+
+    wait_until(lambda: verdicts() == {("healthy", "degraded")})

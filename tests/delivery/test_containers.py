@@ -1,15 +1,16 @@
 """What is inside a container that was given a card."""
 
 import json
-import os
 
 from tests.delivery import driver
 from tests.delivery.pods import assigned, container, gpu, init, pod, simple
 from tests.rig import wait_until
+from tests.standins.mps import mps_daemon
 
 HAMI_FILES = (
     "cat /etc/ld.so.preload /usr/local/vgpu/libvgpu.so;"
-    " touch $CUDA_DEVICE_MEMORY_SHARED_CACHE /tmp/vgpulock/lock && echo writable"
+    " touch $CUDA_DEVICE_MEMORY_SHARED_CACHE /tmp/vgpulock/lock && echo writable;"
+    " stat -c 'mode %a' /usr/local/vgpu"
 )
 
 
@@ -45,6 +46,7 @@ def test_a_container_gets_its_card_the_driver_and_hami_core(site):
     assert seen.env["CUDA_DEVICE_MEMORY_LIMIT_0"] == "3000m"
     assert seen.env["CUDA_DEVICE_SM_LIMIT"] == "30"
     assert {"/usr/local/vgpu/libvgpu.so", "the library", "writable"} <= set(seen.lines)
+    assert "mode 777" in seen.lines  # A sticky folder would lock other users out of the usage file.
     assert site.inventory().delivery.enforcement == "hami-core"
 
     site.node.remove_pods()
@@ -58,7 +60,6 @@ def test_mps_mig_and_a_renamed_resource(site):
     pipes, shm = site.folder / "pipes", site.folder / "shm"
     for folder in (pipes, shm):
         folder.mkdir()
-    os.mkfifo(pipes / "control")
     (shm / "from-the-daemon").touch()
     mps = ["--enforcement=mps", f"--mps-pipe-dir={pipes}", f"--mps-shm-dir={shm}"]
     site.start(*mps, env={"GPUBUS_GPU_RESOURCE": "hami.com/gpu"})
@@ -68,7 +69,21 @@ def test_mps_mig_and_a_renamed_resource(site):
     shared = site.create(pod("shared", container("app", limits, extra=listing)))
     migs = [site.create(simple(f"mig-{n}", {"nvidia.com/mig-1g.10gb": 1})) for n in range(2)]
 
-    seen = site.seen(shared)
+    def enforcement():
+        return site.inventory().delivery.enforcement
+
+    site.agent.wait_for_output("no MPS daemon listens")
+    with mps_daemon(site.node.namespaces, pipes, shm):
+        site.agent.wait_for_output("start it with -multiuser-server")
+    with mps_daemon(site.node.namespaces, pipes, site.folder, "-M"):
+        site.agent.wait_for_output(f"/dev/shm is not {shm}")
+        assert enforcement() is None
+    with mps_daemon(site.node.namespaces, pipes, shm, "-multiuser-server"):
+        seen = site.seen(shared)
+        assert enforcement() == "mps"
+    assert (pipes / "control").is_socket()
+    wait_until(lambda: enforcement() is None, interval_s=0.5)
+
     assert seen.env["CUDA_MPS_PINNED_DEVICE_MEM_LIMIT"] == "0=20000M"
     assert seen.env["CUDA_MPS_ACTIVE_THREAD_PERCENTAGE"] == "25"
     assert {"control", "from-the-daemon"} <= set(seen.lines)

@@ -202,3 +202,23 @@ def test_without_device_taints_a_failed_card_is_withdrawn(cluster, nats, gpubus,
 
     pools = [one["spec"]["pool"] for one in cluster.list("ResourceSlice")]
     assert pools == [{"name": "n", "generation": 3, "resourceSliceCount": 2}] * 2
+
+
+def test_without_the_bus_a_card_with_a_grave_xid_is_tainted_and_withheld(dra):
+    dra.add_cards("GPU-a")
+    dra.start("--delivery=dra", allocator=False)
+    claim(dra, "one")
+    running = claiming_pod(dra, "running", "one")
+    dra.seen(running)
+    dra.await_state("GPU-a", "healthy")
+    dra.nats.kill()
+    assert dra.crash(running).devices == ["GPU-a"]
+
+    dra.machine.raise_xid("GPU-a", 79)
+    wait_until(lambda: any("taints" in one for one in published(dra.cluster).values()))
+    dra.node.kill_container(running, "app")
+
+    dra.await_event(running, "unresolvable CDI devices")
+    assert max(dra.runs(running)) == 1
+    [refused] = call_agent(dra, "NodePrepareResources", "one").claims.values()
+    assert "waiting for health to judge Xid 79" in refused.error

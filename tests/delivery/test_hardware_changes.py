@@ -24,31 +24,33 @@ def test_specs_follow_the_card_through_a_driver_reload_and_a_reboot(site):
     site.start()
     on_b = {"nvidia.com/use-gpuuuid": "GPU-b"}
     app = container("app", gpu(), extra="cat /usr/lib/libcuda.so.*")
-    tenant = site.create(pod("tenant", app, annotations=on_b))
-    assert "/dev/nvidia1" in site.seen(tenant).nodes
+    worker = site.create(pod("worker", app, annotations=on_b))
+    assert "/dev/nvidia1" in site.seen(worker).nodes
 
     # The toolkit's spec still has the old numbers, so its graphics node must not be used either.
     first.minor, second.minor = 1, 0
     wait_until(lambda: "/dev/nvidia0" in site.spec())
-    assert site.crash(tenant).nodes == {"/dev/nvidia0", "/dev/nvidiactl", "/dev/nvidia-uvm"}
+    assert site.crash(worker).nodes == {"/dev/nvidia0", "/dev/nvidiactl", "/dev/nvidia-uvm"}
 
     site.agent.kill()
     site.machine.reboot()
     site.machine.driver.driver_version, second.minor = b"590.1.2", 5
+    second.memory_mib = 81920  # A new driver may count it differently.
     old_spec = site.node.path("/run/cdi/nvidia.yaml").read_text()
     shutil.rmtree(site.node.path("/run/cdi"))
     site.agent.start()
     site.agent.wait_for_output("run `nvidia-ctk cdi generate")
     site.node.path("/run/cdi").mkdir(exist_ok=True)
     site.node.path("/run/cdi/nvidia.yaml").write_text(old_spec)
-    site.node.kill_container(tenant, "app")
-    site.await_event(tenant, "is for 580.65.06, not 590.1.2")
+    site.node.kill_container(worker, "app")
+    site.await_event(worker, "is for 580.65.06, not 590.1.2")
     site.generate_driver_spec()
-    site.nudge(tenant)
+    site.nudge(worker)
 
-    seen = site.seen(tenant, run=2)
+    seen = site.seen(worker, run=2)
     assert seen.nodes == site.nodes_of("GPU-b")
     assert "driver 590.1.2" in seen.lines
+    assert seen.env["CUDA_DEVICE_MEMORY_LIMIT_0"] == "81920m"
 
 
 def test_only_the_allocator_moves_a_pod_to_a_swapped_card(site):
@@ -56,8 +58,8 @@ def test_only_the_allocator_moves_a_pod_to_a_swapped_card(site):
     site.start()
     other = site.create(simple("other", gpu(), annotations={"nvidia.com/use-gpuuuid": "GPU-other"}))
     site.seen(other)
-    tenant = site.create(simple("tenant", gpu()))
-    assert site.seen(tenant).devices == ["GPU-old::0"]
+    worker = site.create(simple("worker", gpu()))
+    assert site.seen(worker).devices == ["GPU-old::0"]
     waiting = site.create(simple("waiting", gpu()))
 
     site.allocator.stop()
@@ -68,11 +70,11 @@ def test_only_the_allocator_moves_a_pod_to_a_swapped_card(site):
     site.agent.start()
     site.await_serving()
     assert "GPU-old" not in site.spec()
-    site.node.kill_container(tenant, "app")
-    site.await_event(tenant, "GPU-old is no longer on this node")
+    site.node.kill_container(worker, "app")
+    site.await_event(worker, "GPU-old is no longer on this node")
 
     site.allocator.start()
-    wait_until(lambda: assigned(site.current(tenant))["app"][0]["gpu"] == "GPU-new")
-    site.nudge(tenant)
-    assert site.seen(tenant, run=1).nodes == site.nodes_of("GPU-new")
+    wait_until(lambda: assigned(site.current(worker))["app"][0]["gpu"] == "GPU-new")
+    site.nudge(worker)
+    assert site.seen(worker, run=1).nodes == site.nodes_of("GPU-new")
     assert "nodeName" not in site.current(waiting)["spec"]

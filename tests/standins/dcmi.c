@@ -15,12 +15,13 @@ static struct chip {
     char name[32];
     uint32_t present, dropped, card, device, physical_id, bus, health, error_code;
     uint32_t die[5], vnpus[VNPUS];
+    char templates[VNPUS][16];
 } *chips;
 
 /* Sizes and offsets on 64-bit Linux, as a compiler gives them for Huawei's header. */
 enum { CHIP_INFO_SIZE = 100, CHIP_INFO_NAME = 32 };
 enum { PCIE_INFO_SIZE = 64, PCIE_INFO_BUS = 20 };
-enum { VDEV_QUERY_SIZE = 264, VDEV_QUERY_USED = 28, TOTAL_RESOURCE_SIZE = 360 };
+enum { VDEV_QUERY_SIZE = 264, VDEV_QUERY_NAME = 8, VDEV_QUERY_USED = 28, TOTAL_RESOURCE_SIZE = 360 };
 
 static struct chip *find(int card, int device) {
     for (struct chip *chip = chips; chip < chips + CHIPS; chip++)
@@ -121,6 +122,7 @@ int dcmi_get_device_info(int card, int device, int command, unsigned int subcomm
     if (command == 52 && subcommand == 0 && *size == VDEV_QUERY_SIZE) {
         uint32_t n = words[0] - FIRST_VNPU_ID;
         if (n >= VNPUS || !chip->vnpus[n]) return BAD_PARAMETER;
+        memcpy((char *)buffer + VDEV_QUERY_NAME, chip->templates[n], sizeof chip->templates[n]);
         words[VDEV_QUERY_USED / sizeof *words] = chip->vnpus[n] == VNPU_USED;
         return 0;
     }
@@ -129,7 +131,8 @@ int dcmi_get_device_info(int card, int device, int command, unsigned int subcomm
 
 int dcmi_set_destroy_vdevice(int card, int device, unsigned int id) {
     FIND_CHIP;
-    if (id - FIRST_VNPU_ID >= VNPUS) return BAD_PARAMETER;
+    if (id - FIRST_VNPU_ID >= VNPUS || chip->vnpus[id - FIRST_VNPU_ID] != VNPU_UNUSED)
+        return BAD_PARAMETER;
     chip->vnpus[id - FIRST_VNPU_ID] = VNPU_ABSENT;
     return 0;
 }

@@ -16,7 +16,15 @@ class Chip(ctypes.Structure):
         *((name, ctypes.c_uint32) for name in _NUMBERS.split()),
         ("die", ctypes.c_uint32 * 5),
         ("vnpus", ctypes.c_uint32 * 4),
+        ("templates", ctypes.c_char * 16 * 4),
     )
+
+    def make_vnpu(self, template, state):
+        """Takes the lowest free id and returns its position."""
+        position = self.vnpus[:].index(VNPU_ABSENT)
+        self.templates[position].value = template.encode()
+        self.vnpus[position] = state
+        return position
 
     @property
     def uuid(self):

@@ -20,11 +20,13 @@ from gpubus.simulation.fleet_file import load_fleet
 from gpubus_node_agent.delivery import deliver, initial_delivery
 from gpubus_node_agent.hardware import simulation
 from gpubus_node_agent.hardware.gpu_operator import follow_gpu_operator
+from gpubus_node_agent.hardware.monitor import MonitorState
 from gpubus_node_agent.hardware.supervisor import RealHardware
 from gpubus_node_agent.metrics import AgentMetrics, not_ready
 from gpubus_node_agent.node import Node
 from gpubus_node_agent.settings import AgentSettings
 from gpubus_node_agent.store.journal import Journal
+from gpubus_node_agent.store.recovery import recover
 from gpubus_node_agent.uplink import Uplink
 
 log = structlog.get_logger()
@@ -44,11 +46,12 @@ async def run(settings: AgentSettings) -> None:
     # The simulated never share a file with the real, whose cards would seem to have vanished.
     file_name = f"simulated-{name or 'fleet'}.journal" if settings.fleet else "agent.journal"
     with closing(Journal(folder and folder / file_name)) as journal:
+        recover(journal, MonitorState)
         if name and not settings.fleet:
             nodes = [_real_node(name, settings, journal)]
         else:
             nodes = _simulated_nodes(settings, journal)
-        REGISTRY.register(AgentMetrics(nodes))
+        REGISTRY.register(AgentMetrics(nodes, journal))
         async with monitored(settings.monitoring, lambda: not_ready(nodes)):
             await _serve(nodes, settings)
 

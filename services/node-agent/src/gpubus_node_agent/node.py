@@ -10,6 +10,7 @@ import msgspec
 from msgspec.structs import replace
 
 from gpubus.base.errors import UserError, suggest
+from gpubus.cards import Card
 from gpubus.model.ascend import Chip
 from gpubus.model.devices import Gpu, LogicalDevice, owner_uuid
 from gpubus.protocol.agent import Command, Event, EventKind, Outcome, Receipt, Source
@@ -18,6 +19,7 @@ from gpubus.protocol.inventory import Delivery, Inventory
 from gpubus.protocol.messages import encode
 from gpubus_node_agent.store.event_queue import EventQueue
 from gpubus_node_agent.store.journal import Journal
+from gpubus_node_agent.store.suspects import describe, may_reach
 
 JUDGEMENT_WAIT_SECONDS = 5
 OPERATOR = "an operator"
@@ -33,6 +35,9 @@ class Hardware(Protocol):
 
     def before_clear(self, gpu: str) -> None:
         """Records whatever has already happened, so that the clear comes after it."""
+
+    def record_reset(self, gpu: str) -> None:
+        """An operator says that this GPU has been reset."""
 
     def account_for(self, gpu: str) -> None:
         """Health expects this GPU here."""
@@ -71,7 +76,6 @@ class Node:
         self.name = inventory.node
         self.inventory = inventory
         self.events = EventQueue(self.name, journal, boot)
-        self.outbox = self.events
         self.delayed_xids: Counter[str] = Counter()  # by GPU: seen, but not yet recorded
         self.chips = chips
         self.surveyed = asyncio.Event()  # The first inventory and start-up checks are recorded.
@@ -90,6 +94,7 @@ class Node:
     def record(self, gpu: str, kind: EventKind, source: Source = "driver", **fields: Any) -> Event:
         event = self.events.add(gpu, kind, source, **fields)
         self.on_event(self)
+        self._notify_health()
         return event
 
     def set_gpus(self, gpus: tuple[Gpu, ...], driver_version: str | None) -> None:
@@ -116,15 +121,22 @@ class Node:
                 if progress.gpu not in known:
                     self.hardware.account_for(progress.gpu)
             self._progressed.notify()
+            self._notify_health()
 
     def receive_health(self, summary: NodeHealth) -> None:
         failed = (group for group in summary.groups if group.state == "unhealthy")
         self._unhealthy = {device: group.message for group in failed for device in group.devices}
         self._journal.put(self.name, "unhealthy", encode(self._unhealthy))
+        self._notify_health()
+
+    def _notify_health(self) -> None:
         for callback in self._health_callbacks:
             callback()
 
     async def obey(self, command: Command) -> Outcome:
+        if command.kind == "resume" and command.gpu:
+            self._require_gpu(command.gpu)
+            self.hardware.record_reset(command.gpu)
         if command.kind in ("pause", "resume"):
             await self.hardware.pause(OPERATOR, command.kind == "pause")
             return Outcome(judged=True)
@@ -136,8 +148,7 @@ class Node:
 
     def _record_command(self, command: Command) -> Event:
         gpu = command.gpu
-        if gpu not in self.events.gpus:
-            raise UserError(self._no_such_gpu(gpu))
+        self._require_gpu(gpu)
         if self.events.is_overfull(gpu):
             raise UserError(f"too many events of {gpu} are waiting; is `gpubus health` running?")
         if command.kind == "clear":
@@ -153,6 +164,10 @@ class Node:
             gpu, "xid", "operator", xid=command.xid, gi=command.gi, ci=command.ci, text=command.text
         )
 
+    def _require_gpu(self, name: str) -> None:
+        if name not in self.events.gpus:
+            raise UserError(self._no_such_gpu(name))
+
     def _no_such_gpu(self, name: str) -> str:
         for gpu in self.inventory.gpus:
             if owner_uuid(name) in (gpu.uuid, *(part.uuid for part in gpu.mig or ())):
@@ -166,15 +181,27 @@ class Node:
     def on_inventory(self, callback: Callable[[], None]) -> None:
         self._inventory_callbacks.append(callback)
 
-    async def set_delivery(self, delivery: Delivery) -> None:
+    def set_delivery(self, delivery: Delivery) -> None:
         self._set_inventory(replace(self.inventory, delivery=delivery))
+
+    async def inventory_published(self) -> None:
         await self._progressed.until(self.is_published)
 
     def on_health(self, callback: Callable[[], None]) -> None:
         self._health_callbacks.append(callback)
 
-    def unhealthy(self, device_id: str) -> str | None:
-        return self._unhealthy.get(device_id)
+    def why_withheld(self, card: Card) -> str | None:
+        gpu = card.gpu.uuid
+        # A receipt ends the wait for judgement, and may come before the summary of its verdict.
+        by_receipt = self.events.last_verdicts(gpu).get(card.uuid)
+        if fault := self._unhealthy.get(card.devices[0].id, by_receipt):  # Replicas fail together.
+            return f"{card.uuid} is unhealthy: {fault}"
+        for event in self.events.suspects(gpu):
+            if may_reach(event, card.mig):
+                return f"{card.uuid} is waiting for health to judge {describe(event)}"
+        if self.delayed_xids[gpu]:
+            return f"{card.uuid} is waiting for health to judge an Xid"
+        return None
 
     async def device_nodes(self, gpu: Gpu, device: LogicalDevice) -> list[str]:
         return self.hardware.device_nodes(owner_uuid(device.id))

@@ -15,7 +15,7 @@ from gpubus.kube.client import Kube
 from gpubus.kube.objects import Pod
 from gpubus.kube.watch import Watch
 from gpubus.pods.resource_names import ResourceNames
-from gpubus.protocol.inventory import Delivery
+from gpubus.protocol.inventory import Delivery, Enforcement
 from gpubus_node_agent.delivery.cdi import limits, nvidia_spec
 from gpubus_node_agent.delivery.cdi.edits import NodeDevices, WithheldError
 from gpubus_node_agent.delivery.cdi.spec import SpecFile
@@ -62,8 +62,7 @@ class Mode(ABC):
         self._woken = asyncio.Event()
         self._refreshing = asyncio.Lock()
         self._reviewed: object = None
-        self._delivery = host.inventory.delivery
-        self._delivery_changed = asyncio.Event()
+        self._why_unenforced: str | None = None
 
     @abstractmethod
     def review(self) -> None:
@@ -81,7 +80,6 @@ class Mode(ABC):
         self.host.on_health(self.wake)
         async with self._tasks:
             self.spawn(self.pod_watch.run())
-            self.spawn(self._publish())
             await self.check_runtime()
             await self.refresh()
             self.spawn(self._keep_fresh())
@@ -126,9 +124,9 @@ class Mode(ABC):
                 inputs != self._reviewed or not self.spec.intact
             ):
                 self._review(inputs)
-            if (delivery := self.report()) != self._delivery:
-                self._delivery = delivery
-                self._delivery_changed.set()
+            if (delivery := self.report()) != self.host.inventory.delivery:
+                log.info("delivery", serving=delivery.serving, problem=delivery.problem or None)
+                self.host.set_delivery(delivery)
 
     async def runtime_has_read(self, names: Iterable[str]) -> None:
         """Raises `WithheldError` if the spec no longer has one of these devices by then."""
@@ -158,9 +156,12 @@ class Mode(ABC):
                 nodes[uuid] = tuple(await self.host.device_nodes(card.gpu, card.devices[0]))
             except UserError as error:
                 unusable[uuid] = f"{uuid} cannot be reached: {error}"
-            if fault := self.host.unhealthy(card.devices[0].id):  # Replicas share their fate.
-                unusable[uuid] = f"{uuid} is unhealthy: {fault}"
+            if why := self.host.why_withheld(card):
+                unusable[uuid] = why
         driver = problem = None
+        enforcement = inventory.delivery.enforcement
+        if not inventory.simulated:
+            enforcement = self._enforcement()
         if not inventory.simulated and any(gpu.vendor == "nvidia" for gpu in inventory.gpus):
             path = self.settings.nvidia_cdi_spec or nvidia_spec.find_spec(self.settings.cdi_dir)
             if isinstance(found := self._driver.read(path), str):
@@ -172,12 +173,17 @@ class Mode(ABC):
             cards=cards,
             nodes=nodes,
             unusable=unusable,
-            enforcement=inventory.delivery.enforcement
-            if inventory.simulated
-            else limits.enforcement_in_force(self.settings),
+            enforcement=enforcement,
             driver=driver,
             problem=problem,
         )
+
+    def _enforcement(self) -> Enforcement | None:
+        why_not = limits.why_not_in_force(self.settings)
+        if why_not and why_not != self._why_unenforced:
+            log.warning("parts of cards are not offered", cause=why_not)
+        self._why_unenforced = why_not
+        return None if why_not else self.settings.enforcement
 
     def _on_pod(self, pod: Pod) -> None:
         uid = pod.metadata.uid
@@ -209,11 +215,3 @@ class Mode(ABC):
         while True:
             await asyncio.sleep(1 if self.runtime_problem else _RUNTIME_CHECK_SECONDS)
             await self.check_runtime()
-
-    async def _publish(self) -> NoReturn:
-        while True:
-            await self._delivery_changed.wait()
-            self._delivery_changed.clear()
-            delivery = self._delivery
-            log.info("delivery", serving=delivery.serving, problem=delivery.problem or None)
-            await self.host.set_delivery(delivery)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol
 
+from gpubus.cards import Card
 from gpubus.model.ascend import Chip
 from gpubus.model.devices import Gpu, LogicalDevice
 from gpubus.protocol.inventory import Delivery, Inventory
@@ -21,11 +22,13 @@ class Host(Protocol):
 
     def on_health(self, callback: Callable[[], None]) -> None: ...
 
-    def unhealthy(self, device_id: str) -> str | None:
-        """Health's message, if the device was last published as unhealthy."""
+    def why_withheld(self, card: Card) -> str | None:
+        """Health's last word if it was "unhealthy", or an unjudged event that may be grave."""
 
-    async def set_delivery(self, delivery: Delivery) -> None:
-        """Returns once an inventory that includes it has been published."""
+    def set_delivery(self, delivery: Delivery) -> None: ...
+
+    async def inventory_published(self) -> None:
+        """Returns once the bus has the inventory as it is then."""
 
     async def device_nodes(self, gpu: Gpu, device: LogicalDevice) -> Sequence[str]:
         """The device's own /dev paths as they are now. Raises `UserError` if it cannot say."""

@@ -26,7 +26,7 @@ class DeliverySettings(Settings, frozen=True, kw_only=True):
     nvidia_cdi_spec: Annotated[
         Path | None, about("What `nvidia-ctk cdi generate` wrote, if it is not in a usual place.")
     ] = None
-    enforcement: Annotated[Enforcement, about("What holds a pod to its part of a card.")] = (
+    enforcement: Annotated[Enforcement, about("What keeps a pod to its part of a card.")] = (
         "hami-core"
     )
     hami_core_library: Annotated[Path, about("HAMi-core's library on the node.")] = Path(
@@ -34,7 +34,7 @@ class DeliverySettings(Settings, frozen=True, kw_only=True):
     )
     mps_pipe_dir: Annotated[Path, about("The MPS daemon's pipe folder.")] = Path("/tmp/nvidia-mps")
     mps_shm_dir: Annotated[Path, about("The folder that the MPS daemon has as /dev/shm.")] = Path(
-        "/dev/shm"
+        "/run/nvidia/mps/shm"
     )
     resources: ResourceSettings = ResourceSettings()
 

@@ -11,13 +11,12 @@ from gpubus.model.devices import Gpu, card_replicas
 from gpubus.protocol.agent import Alarm, Reading
 from gpubus_node_agent.driver.base import BackendError, CardLostError, PolledGpu
 from gpubus_node_agent.driver.dcmi_library import Address, Dcmi
-
-# The runtime makes a vNPU just before its container starts, so a new one looks unused.
-UNUSED_VNPU_SECONDS = 60.0
+from gpubus_node_agent.driver.dcmi_vnpus import VnpuOwnership
 
 _CHIPS_PER_HCCS_RING = 4
 _NOT_FOUND = 0xFFFFFFFF
-_LEVELS = {1: "minor", 2: "major", 3: "critical"}
+_MINOR = 1
+_LEVELS = {_MINOR: "minor", 2: "major", 3: "critical"}
 
 
 class _Attached(NamedTuple):
@@ -34,11 +33,13 @@ class DcmiBackend:
     def __init__(
         self, driver_root: Path, ascend_chips: Path | None, vnpu_dir: Path | None = None
     ) -> None:
+        """Without `vnpu_dir`, no vNPU is destroyed."""
         self._driver_root = driver_root
+        self._vnpu_dir = vnpu_dir
         self._chips = {chip.chip_name: chip for chip in load_chips(ascend_chips).values()}
         self._addresses: list[Address] = []
         self._attached: dict[str, _Attached] = {}
-        self._unused_since: dict[str, dict[int, float]] = {}
+        self._vnpus: dict[str, VnpuOwnership] = {}
 
     def open(self) -> str:
         self._dcmi = Dcmi(self._driver_root)
@@ -76,10 +77,10 @@ class DcmiBackend:
         if level == _NOT_FOUND:
             raise CardLostError("the driver cannot find it")
         alarm = self._alarm(address, level) if level else None
-        if not alarm and self._dcmi.die_id(address) != uuid:
+        if level <= _MINOR and self._dcmi.die_id(address) != uuid:
             raise CardLostError("another chip answers in its place")
-        with contextlib.suppress(BackendError):  # Not every chip or driver mode has vNPUs.
-            self.destroy_unused_vnpus(uuid, time.monotonic())
+        with contextlib.suppress(BackendError, OSError):  # Not every chip or driver mode has vNPUs.
+            self.destroy_left_over_vnpus(uuid, time.time())
         gpu = Gpu(
             uuid=uuid,
             vendor="ascend",
@@ -96,14 +97,15 @@ class DcmiBackend:
     def wait(self, timeout_seconds: float) -> None:
         time.sleep(timeout_seconds)
 
-    def destroy_unused_vnpus(self, uuid: str, now: float) -> None:
-        address, before = self._attached[uuid].address, self._unused_since.pop(uuid, {})
-        unused = {vnpu: before.get(vnpu, now) for vnpu in self._dcmi.unused_vnpus(address)}
-        self._unused_since[uuid] = unused
-        for vnpu, since in list(unused.items()):
-            if now - since >= UNUSED_VNPU_SECONDS:
-                del unused[vnpu]  # The next vNPU may get the same id.
-                self._dcmi.destroy_vnpu(address, vnpu)
+    def destroy_left_over_vnpus(self, uuid: str, now: float) -> None:
+        if self._vnpu_dir is None:
+            return
+        if uuid not in self._vnpus:
+            self._vnpus[uuid] = VnpuOwnership(self._vnpu_dir, uuid)
+        address, ownership = self._attached[uuid].address, self._vnpus[uuid]
+        for vnpu in ownership.left_over(self._dcmi.vnpus(address), now):
+            self._dcmi.destroy_vnpu(address, vnpu)
+            ownership.forget(vnpu)
 
     def _alarm(self, address: Address, level: int) -> Alarm:
         codes: list[int] = []
@@ -112,7 +114,7 @@ class DcmiBackend:
         listed = ", ".join(f"0x{code:08X}" for code in codes[:8])
         return Alarm(
             code=f"0x{codes[0]:08X}" if codes else f"level-{level}",
-            action="support" if level == 1 else "reset_gpu",
+            action="ignore" if level == _MINOR else "reset_gpu",
             text=f"The chip reports a {_LEVELS.get(level, 'severe')} alarm ({listed or 'no code'})",
         )
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from gpubus_node_agent.driver.base import BackendError, CardLostError, DriverUnavailableError
+from gpubus_node_agent.driver.dcmi_vnpus import Vnpu
 
 _SONAME = "libdcmi.so"
 _INSTALL_FOLDERS = ("usr/local/dcmi", "usr/local/Ascend/driver/lib64/driver")
@@ -148,13 +149,13 @@ class Dcmi:
         self._call("dcmi_get_device_errorcode_v2", *chip, byref(count), codes, len(codes))
         return sorted(codes[: count.value])
 
-    def unused_vnpus(self, chip: Address) -> list[int]:
+    def vnpus(self, chip: Address) -> list[Vnpu]:
         vdevs = _AllVdevs()
         self._query_vdevs(chip, _SUB_CMD_ALL_VDEVS, vdevs)
         found = [_OneVdev(id=vdev) for vdev in vdevs.ids[: vdevs.count]]
         for vdev in found:
             self._query_vdevs(chip, _SUB_CMD_ONE_VDEV, vdev)
-        return [vdev.id for vdev in found if not vdev.info.is_container_used]
+        return [Vnpu(v.id, v.info.name.decode(), bool(v.info.is_container_used)) for v in found]
 
     def destroy_vnpu(self, chip: Address, vnpu: int) -> None:
         self._call("dcmi_set_destroy_vdevice", *chip, vnpu)

@@ -17,12 +17,15 @@ from gpubus.protocol.agent import Event, EventKind, Progress, Source
 from gpubus.protocol.messages import VERSION, decode, encode
 from gpubus.xids import meaning
 from gpubus_node_agent.store.journal import Journal
+from gpubus_node_agent.store.suspects import LastReading, find_suspects
 
 # Each GPU has its own window and backlog, so a noisy one neither delays nor crowds out another.
 WINDOW = 32
 BACKLOG = 2000
 
-_PROGRESS = "gpu/"
+# The journal's names for a GPU's values start with these.
+PROGRESS = "gpu/"
+READING = "reading/"
 
 
 @dataclass(slots=True)
@@ -34,8 +37,11 @@ class _Chain:
     latest: dict[Hashable, int] = field(default_factory=dict)  # in the backlog, by `_likeness`
     last_seq: int = 0
     head_at_last_beat: int = 0
+    judged_reading: LastReading | None = None
+    suspects: list[Event] | None = None  # None until asked for after a change
 
     def append(self, event: Event) -> None:
+        self.suspects = None
         self.last_seq = event.seq
         if len(self.window) < WINDOW:
             self.window.append(event)
@@ -58,9 +64,12 @@ class EventQueue:
         self.id = named.get("id", b"").decode() or secrets.token_hex(6)
         journal.put(node, "id", self.id.encode())
         for name, body in named.items():
-            if name.startswith(_PROGRESS):
+            if name.startswith(PROGRESS):
                 progress = msgspec.json.decode(body, type=Progress)
                 self._chains[progress.gpu] = _Chain(progress, last_seq=progress.judged)
+        for gpu, chain in self._chains.items():
+            if reading := named.get(READING + gpu):
+                chain.judged_reading = msgspec.json.decode(reading, type=LastReading)
         for body in journal.events(node):
             event = decode(body, Event)
             self._chain(event.gpu).append(event)
@@ -92,7 +101,7 @@ class EventQueue:
         if len(chain.backlog) >= BACKLOG and (
             older := chain.backlog.pop(chain.latest.get(_likeness(event), 0), None)
         ):
-            self._journal.drop_events(self.node, gpu, older.seq, older.seq)
+            self._journal.drop_event(self.node, gpu, older.seq)
             event = replace(event, count=older.count + 1)
         chain.append(event)
         self._journal.add_event(self.node, gpu, event.seq, encode(event))
@@ -104,6 +113,19 @@ class EventQueue:
     def is_judged(self, event: Event) -> bool:
         return self._chains[event.gpu].progress.judged >= event.seq
 
+    def suspects(self, gpu: str) -> list[Event]:
+        """Unjudged events that may take the GPU, or some of its MIG instances, out of service."""
+        if (chain := self._chains.get(gpu)) is None:
+            return []
+        if chain.suspects is None:
+            events = (*chain.window, *chain.backlog.values())
+            chain.suspects = find_suspects(events, chain.judged_reading)
+        return chain.suspects
+
+    def last_verdicts(self, gpu: str) -> dict[str, str]:
+        """What the GPU's last receipt called unhealthy, by card or MIG instance."""
+        return self._chains[gpu].progress.unhealthy if gpu in self._chains else {}
+
     def waiting(self) -> tuple[int, datetime | None]:
         """How many events are unjudged, and the time of the oldest. Safe from another thread."""
         chains = list(self._chains.values())
@@ -111,7 +133,9 @@ class EventQueue:
         return sum(len(c.window) + len(c.backlog) for c in chains), min(times, default=None)
 
     def progress(self) -> tuple[Progress, ...]:
-        return tuple(replace(c.progress, last=c.last_seq) for c in self._chains.values())
+        return tuple(
+            replace(c.progress, last=c.last_seq, unhealthy={}) for c in self._chains.values()
+        )
 
     def unsent(self) -> Iterator[Event]:
         """Each event linked to the one before, and now counted as sent."""
@@ -145,14 +169,20 @@ class EventQueue:
         chain.progress = replace(progress, record=Raw(bytes(progress.record)))
         chain.last_seq = max(chain.last_seq, progress.judged)
         while chain.window and chain.window[0].seq <= progress.judged:
-            chain.window.popleft()
+            self._forget(chain, chain.window.popleft())
             chain.sent = max(0, chain.sent - 1)
             if chain.backlog:
                 chain.window.append(chain.backlog.popitem(last=False)[1])
         if not chain.backlog:
             chain.latest.clear()
-        self._journal.put(self.node, _PROGRESS + progress.gpu, encode(chain.progress))
-        self._journal.drop_events(self.node, progress.gpu, 0, progress.judged)
+        self._journal.put(self.node, PROGRESS + progress.gpu, encode(chain.progress))
+
+    def _forget(self, chain: _Chain, judged: Event) -> None:
+        self._journal.drop_event(self.node, judged.gpu, judged.seq)
+        chain.suspects = None
+        if judged.reading:
+            chain.judged_reading = judged.boot, judged.reading
+            self._journal.put(self.node, READING + judged.gpu, encode(chain.judged_reading))
 
     def _chain(self, gpu: str) -> _Chain:
         if gpu not in self._chains:
@@ -165,4 +195,4 @@ def _likeness(event: Event) -> Hashable:
     reading = event.reading and replace(event.reading, ecc_uncorrectable=None)
     text = event.text if event.xid and meaning(event.xid).decided_by == "text" else ""
     xid = event.xid, event.gi, event.ci, event.recovery_action, text
-    return event.kind, event.boot, xid, event.card, reading, event.blind
+    return event.kind, event.boot, xid, event.card, reading, event.alarm, event.unmonitored

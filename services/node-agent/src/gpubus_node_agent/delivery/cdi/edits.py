@@ -62,7 +62,8 @@ def container_edits(
         edits += limits.limit_variables(divisible)
         if not node.simulated:
             if not node.enforcement and any(card.is_part(one) for card, one in divisible):
-                raise WithheldError(limits.why_unenforced(settings))
+                why = limits.why_not_in_force(settings)
+                raise WithheldError(f"nothing would keep it to its part of the card: {why}")
             edits += limits.enforcing_edits(divisible, node.enforcement, settings)
     return edits
 

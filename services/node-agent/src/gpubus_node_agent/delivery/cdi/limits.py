@@ -6,6 +6,7 @@ from gpubus.cards import Card
 from gpubus.model.devices import ALL_CORES
 from gpubus.protocol.allocations import AssignedDevice
 from gpubus.protocol.inventory import Enforcement
+from gpubus_node_agent.delivery.cdi import mps
 from gpubus_node_agent.delivery.cdi.spec import Edits, Mount, variables
 from gpubus_node_agent.delivery.files import replace_file
 from gpubus_node_agent.delivery.settings import DeliverySettings
@@ -14,27 +15,20 @@ CardDevice = tuple[Card, AssignedDevice]
 
 _HAMI_HOME = "/usr/local/vgpu"
 _HAMI_LIBRARY = f"{_HAMI_HOME}/libvgpu.so"
-_MPS_PIPES = "/tmp/nvidia-mps"
 _READ_ONLY = ("ro", "nosuid", "nodev", "bind")
 _WRITABLE = ("rw", "nosuid", "nodev", "bind")
 
 
 def enforcement_in_force(settings: DeliverySettings) -> Enforcement | None:
-    match settings.enforcement:
-        case "hami-core" if not settings.hami_core_library.is_file():
-            return None
-        case "mps" if not (settings.mps_pipe_dir / "control").exists():
-            return None
-    return settings.enforcement
+    return None if why_not_in_force(settings) else settings.enforcement
 
 
-def why_unenforced(settings: DeliverySettings) -> str:
-    missing = (
-        f"no MPS daemon has its pipe in {settings.mps_pipe_dir}"
-        if settings.enforcement == "mps"
-        else f"HAMi-core's library is not at {settings.hami_core_library}"
-    )
-    return f"nothing would keep it to its part of the card: {missing}"
+def why_not_in_force(settings: DeliverySettings) -> str | None:
+    if settings.enforcement == "mps":
+        return mps.why_unusable(settings.mps_pipe_dir, settings.mps_shm_dir)
+    if settings.enforcement == "hami-core" and not settings.hami_core_library.is_file():
+        return f"HAMi-core's library is not at {settings.hami_core_library}"
+    return None
 
 
 def prepare_hami_core(settings: DeliverySettings) -> None:
@@ -71,7 +65,8 @@ def enforcing_edits(
 
 
 def _hami_core(oversubscribed: bool, settings: DeliverySettings) -> Edits:
-    scratch = ("nosuid", "nodev", "mode=1777", "size=16m")
+    # Not sticky: under fs.protected_regular, a second user could then not open the usage file.
+    scratch = ("nosuid", "nodev", "mode=0777", "size=16m")
     mounts = (
         Mount(host_path="tmpfs", container_path=_HAMI_HOME, type="tmpfs", options=scratch),
         _bind(settings.hami_core_library.resolve(), _HAMI_LIBRARY, _READ_ONLY),
@@ -87,11 +82,11 @@ def _hami_core(oversubscribed: bool, settings: DeliverySettings) -> Edits:
 def _mps(given: Sequence[CardDevice], settings: DeliverySettings) -> Edits:
     """Also for a whole card: in exclusive mode, only the daemon can open it."""
     mounts = (
-        _bind(settings.mps_pipe_dir.absolute(), _MPS_PIPES, _WRITABLE),
+        _bind(settings.mps_pipe_dir.absolute(), mps.DEFAULT_PIPE_DIR, _WRITABLE),
         _bind(settings.mps_shm_dir.absolute(), "/dev/shm", _WRITABLE),
     )
     edits = Edits(mounts=mounts) + variables(
-        CUDA_MPS_PIPE_DIRECTORY=_MPS_PIPES,
+        CUDA_MPS_PIPE_DIRECTORY=mps.DEFAULT_PIPE_DIR,
         CUDA_MPS_ACTIVE_THREAD_PERCENTAGE=given[0][1].cores or ALL_CORES,
     )
     memory = ",".join(f"{n}={mib}M" for n, mib in _memory_by_ordinal(given).items() if mib)

@@ -18,12 +18,14 @@ from gpubus_node_agent.delivery.claims import prepared_claims
 from gpubus_node_agent.delivery.device_plugin import guard
 from gpubus_node_agent.delivery.device_plugin.guard import NotYetError
 from gpubus_node_agent.delivery.device_plugin.plugin import Plugin
+from gpubus_node_agent.delivery.device_plugin.sizes import resized
 from gpubus_node_agent.delivery.device_plugin.tokens import advertised, token_counts
 from gpubus_node_agent.delivery.files import StateFile
 from gpubus_node_agent.delivery.foreign import foreign_devices
 from gpubus_node_agent.delivery.host import Host
 from gpubus_node_agent.delivery.kubelet.checkpoint import Entry
 from gpubus_node_agent.delivery.settings import DeliverySettings
+from gpubus_node_agent.driver.dcmi_vnpus import announce
 
 log = structlog.get_logger()
 
@@ -54,7 +56,7 @@ class PluginMode(Mode):
         await self.refresh()
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_DRAIN_SECONDS):
-                await self.host.set_delivery(self.report())
+                await self.host.inventory_published()
                 await asyncio.sleep(_BINDINGS_IN_FLIGHT_SECONDS)
                 while self._awaiting_admission():
                     await asyncio.sleep(_POLL_SECONDS)
@@ -76,7 +78,9 @@ class PluginMode(Mode):
                 self._plugins[resource].resend()
                 asked_kubelet = True
             try:
-                return await self.runtime_has_read(self._cleared(entries))
+                nonces = self._cleared(entries)
+                await self.runtime_has_read(nonces)
+                return self._announce_vnpus([entry for entry in entries if entry.nonce in nonces])
             except NotYetError:
                 if time.monotonic() > deadline:
                     raise
@@ -138,7 +142,8 @@ class PluginMode(Mode):
             if entry.pod_uid in refused:
                 self._withheld[entry.nonce] = refused[entry.pod_uid]
                 continue
-            devices = self._grants.by_uid[entry.pod_uid].get(entry.container, ())
+            pod, grant = self.pods[entry.pod_uid], self._grants.by_uid[entry.pod_uid]
+            devices = resized(pod, grant, self.devices.cards, self.names).get(entry.container, ())
             try:
                 edits[entry.nonce] = container_edits(devices, self.devices, self.settings)
             except WithheldError as error:
@@ -175,6 +180,15 @@ class PluginMode(Mode):
             if error := self._withheld.get(nonce):
                 raise type(error)(*error.args)
         return nonces
+
+    def _announce_vnpus(self, starting: list[Entry]) -> None:
+        for entry in [] if self.devices.simulated else starting:
+            for device in self._grants.by_uid.get(entry.pod_uid, {}).get(entry.container, ()):
+                if device.template:
+                    try:
+                        announce(self.settings.vnpu_dir, device.gpu, device.template)
+                    except OSError as error:
+                        log.warning("its vNPU will not be cleaned up", cause=str(error))
 
     def _awaiting_admission(self) -> int:
         admitted = {(entry.pod_uid, entry.container, entry.resource) for entry in self.entries}
