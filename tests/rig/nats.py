@@ -32,16 +32,26 @@ def nats_program(version):
 
 
 class NatsServer(Process):
-    """`args` are extra flags, such as `--config FILE`."""
+    """`args` are extra flags, such as `--config FILE`.
 
-    def __init__(self, folder, *args, program=None, name="nats", storage_in_config=False):
+    With `disk_mib`, its storage is a file system of that size, in a mount namespace of its own.
+    """
+
+    def __init__(
+        self, folder, *args, program=None, name="nats", storage_in_config=False, disk_mib=None
+    ):
         self.port = free_port()
         self.url = f"nats://127.0.0.1:{self.port}"
         self.storage = Path(folder) / f"{name}-storage"
         listen = ["--addr", "127.0.0.1", "--port", self.port]
         storage = [] if storage_in_config else ["--jetstream", "--store_dir", self.storage]
+        prefix = []
+        if disk_mib:
+            self.storage.mkdir()
+            mount = f'mount -t tmpfs -o size={disk_mib}m tmpfs "$0" && exec "$@"'
+            prefix = ["unshare", "--map-root-user", "--mount", "sh", "-c", mount, self.storage]
         super().__init__(
-            [program or find_nats_server(), *listen, *storage, *args],
+            [*prefix, program or find_nats_server(), *listen, *storage, *args],
             Path(folder) / f"{name}.log",
             ready=lambda server: "Server is ready" in server.output,
         )

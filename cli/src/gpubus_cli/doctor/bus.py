@@ -10,6 +10,7 @@ from gpubus.bus.fleet_view import FleetView
 from gpubus.bus.lock import BusLock
 from gpubus.protocol import subjects
 from gpubus.protocol.allocator import WHO, WaitingPods
+from gpubus.protocol.health import DiskFull
 from gpubus.protocol.inventory import Inventory
 from gpubus.protocol.messages import Message
 from gpubus.roles import OPERATOR, ROLES, VIEWER
@@ -18,6 +19,7 @@ from gpubus_cli.doctor.finding import Finding, some
 from gpubus_cli.output.render import counted
 
 _RENEWAL_SECONDS = 4  # A leader renews its lock every second.
+_DISK_REPORT_SECONDS = 1  # Health reports a full disk twice a second.
 _THROUGH_THE_BUS = ("health", "allocator", "agents", "limits")
 
 
@@ -27,18 +29,19 @@ async def check_bus(settings: BusSettings) -> tuple[list[Finding], list[Inventor
         async with connect(settings, "doctor") as bus:
             await view.read(bus)
             version = bus.client.connected_server_version
-            answers = (
-                f"NATS {version.major}.{version.minor}.{version.patch} answers, with JetStream."
-            )
-            services = await _services(bus, settings.nats_user)
+            name = f"NATS {version.major}.{version.minor}.{version.patch}"
+            services = await _services(bus, name, settings.nats_user, bool(view.problem))
     except UserError as error:
         cause, _, fix = str(error).rpartition("; ")
         return _without_bus(cause or fix, fix if cause else "correct that setting"), []
     except BUS_ERRORS as error:
-        fix = "start nats-server with --jetstream, and log in as viewer or operator"
+        fix = (
+            "start nats-server with --jetstream, and log in as viewer or operator. A full disk "
+            "can also stop JetStream: then make room, and restart NATS"
+        )
         return _without_bus(f"JetStream does not answer ({error or 'timeout'})", fix), []
     inventories = [view.inventories[name] for name in sorted(view.inventories)]
-    findings = [Finding("bus", "ok", answers), *services, *_agents(view), _limits(inventories)]
+    findings = [*services, *_agents(view), _limits(inventories)]
     return findings, inventories
 
 
@@ -47,27 +50,43 @@ def _without_bus(cause: str, fix: str) -> list[Finding]:
     return [failure, *(Finding(name, "skipped", "Needs the bus.") for name in _THROUGH_THE_BUS)]
 
 
-async def _services(bus: Bus, login: str | None) -> list[Finding]:
+async def _services(bus: Bus, server: str, login: str | None, unconfirmed: bool) -> list[Finding]:
+    answers = Finding("bus", "ok", f"{server} answers, with JetStream.")
     if login in ROLES and login not in (OPERATOR.name, VIEWER.name):
         why, how = f"The login {login} may not ask.", "run this in the console's pod."
-        return [Finding(name, "skipped", why, how) for name in ("health", "allocator")]
-    return list(await asyncio.gather(_health(bus), _allocator(bus)))
+        return [answers, *(Finding(name, "skipped", why, how) for name in ("health", "allocator"))]
+    full: list[DiskFull] = []
+    async with bus.listen(subjects.DISK_FULL(), DiskFull, full.append):
+        health, allocator, _ = await asyncio.gather(
+            _health(bus, unconfirmed), _allocator(bus), asyncio.sleep(_DISK_REPORT_SECONDS)
+        )
+    if not full:
+        return [answers, health, allocator]
+    problem = f"JetStream's disk is full ({full[0].cause}), so no verdict or fault can be stored."
+    fix = "make room in NATS's store_dir, or raise its max_file_store. Health then goes on unaided."
+    waits = Finding("health", "skipped", "It is running, and waits for room on JetStream's disk.")
+    return [Finding("bus", "failed", problem, fix), waits, allocator]
 
 
-async def _health(bus: Bus) -> Finding:
+async def _health(bus: Bus, unconfirmed: bool) -> Finding:
+    if not await _has_leader(bus):
+        problem = "No health service is running, so new faults go unjudged and cards turn unknown."
+        return Finding("health", "failed", problem, "start `gpubus health`, or read its log.")
+    if unconfirmed:
+        problem = "The health service has a leader, but it does not confirm its verdicts."
+        return Finding("health", "failed", problem, "if it has not just started, read its log.")
+    return Finding("health", "ok", "The health service has a leader.")
+
+
+async def _has_leader(bus: Bus) -> bool:
     lock = BusLock(bus, "health")
     with suppress(TimeoutError, LockError):
         async with asyncio.timeout(_RENEWAL_SECONDS):
             first = await lock.read()
             while not (now := await lock.read()) or now == first or not now[0].identity:
                 await asyncio.sleep(0.1)
-            return Finding("health", "ok", "The health service has a leader.")
-    return Finding(
-        "health",
-        "failed",
-        "No health service is running, so new faults take no card out of service.",
-        "start `gpubus health`, or read its log.",
-    )
+            return True
+    return False
 
 
 async def _allocator(bus: Bus) -> Finding:
@@ -86,7 +105,7 @@ def _agents(view: FleetView) -> list[Finding]:
     stuck: dict[str, list[str]] = {}
     unknown: dict[str, list[str]] = {}
     for name, inventory in sorted(view.inventories.items()):
-        groups = view.health[name].groups if name in view.health else ()
+        groups = health.groups if (health := view.current_health(name)) else ()
         if group := next((one for one in groups if one.state == "unknown"), None):
             unknown.setdefault(group.reason, []).append(name)
         elif not inventory.delivery.serving:

@@ -11,10 +11,11 @@ from gpubus.protocol.agent import Event, Heartbeat, Hello, Progress
 from gpubus.protocol.health import DeviceGroup, Judgement, NodeHealth
 from gpubus.protocol.messages import BadMessageError, decode
 from gpubus_health import verdicts
-from gpubus_health.gpu_state import Fault, GpuState
+from gpubus_health.faults import DegradedOut
+from gpubus_health.gpu_state import Fault, GpuState, UnknownCause
 from gpubus_health.policy import Policy
 from gpubus_health.transitions import Change, is_next, mark_judged, step
-from gpubus_health.verdicts import CATCHING_UP, Groups, UnknownCause
+from gpubus_health.verdicts import CATCHING_UP, Groups
 
 # A stored time is not enough to forget a node: this process must itself see it silent this long.
 _TIMEOUTS_BEFORE_FORGETTING = 10
@@ -52,7 +53,7 @@ class _Node:
     def caught_up(self, record: GpuState) -> bool:
         # A card that the agent's journal has never named may no longer be there.
         judged = record.judged.get(self.journal, 0)
-        checked = record.reading is not None or record.blind is not None
+        checked = record.reading is not None or record.unmonitored is not None
         return checked and judged >= self.awaited.get(record.gpu, 1)
 
 
@@ -62,6 +63,7 @@ class FleetHealth:
     def __init__(self, policy: Policy, silence_seconds: float) -> None:
         self.records: dict[str, GpuState] = {}
         self._policy = policy
+        self._degraded_out = DegradedOut(self.records, policy.max_degraded_out)
         self.silence_seconds = silence_seconds
         self._silent = UnknownCause(
             "agent_silent", f"The node's agent has been silent for {silence_seconds:g} seconds."
@@ -161,7 +163,9 @@ class FleetHealth:
             return  # The agent sends it again after its hello.
         before = self.records.get(event.gpu) or GpuState(gpu=event.gpu)
         if is_next(before, event):
-            record, change = step(before, event, self._policy)
+            record, change = step(
+                before, event, self._policy, self._degraded_out.has_room(event.gpu)
+            )
             self._keep(record, now)
             told: Groups = ()
             if record.node == event.node:
@@ -219,6 +223,7 @@ class FleetHealth:
     def _keep(self, record: GpuState, now: datetime, *, write: bool = True) -> None:
         before = self.records.get(record.gpu)
         self.records[record.gpu] = record
+        self._degraded_out.note(record)
         if write:
             self._batch.records[record.gpu] = record
         if before and before.node and before.node != record.node:

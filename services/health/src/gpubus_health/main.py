@@ -22,7 +22,7 @@ from gpubus.runtime.tasks import together
 from gpubus_health.fleet_health import FleetHealth
 from gpubus_health.leader_loop import LeaderLoop, LeaderState
 from gpubus_health.metrics import HealthMetrics
-from gpubus_health.policy import Policy, XidActions
+from gpubus_health.policy import Policy, PolicySettings
 
 log = structlog.get_logger()
 
@@ -30,7 +30,7 @@ _DISK_REPORT_SECONDS = 0.5
 
 
 class HealthSettings(BusSettings, frozen=True, kw_only=True):
-    xid_actions: XidActions = ()
+    policy: PolicySettings = PolicySettings()
     silence_seconds: Annotated[
         float,
         about(
@@ -63,7 +63,7 @@ class _Service:
 
     def __init__(self, settings: HealthSettings) -> None:
         self.metrics = HealthMetrics()
-        self._policy = Policy.read(settings.xid_actions, os.environ)
+        self._policy = Policy.from_settings(settings.policy, os.environ)
         self._settings = settings
         self._ready = False
         self._streams_exist = False

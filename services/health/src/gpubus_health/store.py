@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import Iterable, Iterator
-from datetime import datetime
+from datetime import UTC, datetime
 
 import nats.errors
 from msgspec import Raw
@@ -12,6 +12,7 @@ from nats.aio.msg import Msg
 from gpubus.bus.connection import MAX_SUBJECT_BYTES, Bus
 from gpubus.bus.replay import Replay
 from gpubus.bus.stream_writer import StreamWriter
+from gpubus.model.devices import owner_uuid
 from gpubus.protocol import subjects
 from gpubus.protocol.agent import Progress, Receipt
 from gpubus.protocol.health import DeviceGroup, DeviceHealth, NodeHealth, StoredConfirmation
@@ -20,7 +21,7 @@ from gpubus.protocol.subjects import FLEET_STREAM, HEALTH_STREAM, HISTORY_STREAM
 from gpubus.runtime.election import Term
 from gpubus_health.fleet_health import Batch, FleetHealth
 from gpubus_health.gpu_state import GpuState
-from gpubus_health.verdicts import Groups
+from gpubus_health.verdicts import Groups, standing
 
 _CHECKPOINT = subjects.CHECKPOINT("summaries")
 _SUMMARIES_IN_FLIGHT = 256
@@ -213,10 +214,19 @@ def receipts_for(
                 gpu=gpu,
                 judged=records[gpu].judged.get(reply.journal, 0),
                 record=Raw(stored.get(gpu) or encode(records[gpu])),
+                unhealthy=_unhealthy_cards(records[gpu]),
             )
             for gpu in reply.gpus
         )
         yield node, Receipt(journal=reply.journal, gpus=gpus, ask=reply.ask)
+
+
+def _unhealthy_cards(record: GpuState) -> dict[str, str]:
+    """A receipt may reach the agent before the summary does, so it too says what is out."""
+    if not (record.faults or record.hold):
+        return {}
+    groups = standing(record, None, datetime.now(UTC))
+    return {owner_uuid(d): g.message for g in groups if g.state == "unhealthy" for d in g.devices}
 
 
 def _device_messages(batch: Batch, term: int) -> Iterator[tuple[str, bytes]]:
