@@ -3,6 +3,8 @@
 import contextlib
 import json
 import os
+import sys
+from pathlib import Path
 
 from tests.rig.image import busybox_image
 from tests.rig.namespaces import ADDRESS
@@ -64,7 +66,8 @@ class Node:
         self.path = namespaces.path
         self._image_env = image_env
         self._tools = tools = container_tools()
-        self._env = {"PATH": f"{containerd_folder()}:{tools}/usr/sbin:{os.environ['PATH']}"}
+        runc_folder = self._wrap_runc() if os.environ.get("CONTAINERD") else tools / "usr/sbin"
+        self._env = {"PATH": f"{containerd_folder()}:{runc_folder}:{os.environ['PATH']}"}
         self.containerd = namespaces.process(
             "containerd",
             ["containerd", f"--config={self.folder}/containerd.toml", "--log-level=info"],
@@ -138,6 +141,14 @@ class Node:
     def _way_to_api_server(self):
         return self.namespaces.relay(self.cluster.port)
 
+    def _wrap_runc(self):
+        script = Path(__file__).with_name("runc_without_cgroups.py")
+        command = f"{sys.executable} -IS {script} {self._tools}/usr/sbin/runc"
+        (folder := self.folder / "bin").mkdir(exist_ok=True)
+        (folder / "runc").write_text(f'#!/bin/sh\nexec {command} "$@"\n')
+        (folder / "runc").chmod(0o755)
+        return folder
+
     def _configure(self, cdi=True):
         (self.folder / "containerd.toml").write_text(
             _CONTAINERD.format(
@@ -153,7 +164,7 @@ class Node:
     def _import_image(self):
         busybox = next(self._tools.glob("**/bin/busybox"))
         archive = busybox_image(self.folder / "image.tar", IMAGE, busybox, env=self._image_env)
-        self._ctr("images", "import", "--snapshotter=native", archive)
+        self._ctr("images", "import", "--local", "--snapshotter=native", archive)
 
     def _ctr(self, *args):
         self.namespaces.run("ctr", "--namespace=k8s.io", *args, env=self._env)
