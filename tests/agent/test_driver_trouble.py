@@ -83,8 +83,14 @@ async def test_a_pause_frees_the_driver_and_only_a_reset_heals(node, machine, li
     reopened.reopen()  # Persistence mode went off and on. NVML shows the same as after a reset.
     node.gpubus.run("resume", "--node", "gpu-node", "--reset", "GPU-reset-unseen")
     await listener.until("GPU-reset-shown", "healthy", reason="recovered")
+    await listener.until("GPU-reset-unseen", "healthy", reason="recovered")
     await listener.until("GPU-fine", "healthy")
     assert await node.judged("GPU-reopened") == "unhealthy"
+
+    # It may also be said afterwards, and then ends no hold.
+    await node.command("hold", "GPU-reopened", text="ticket")
+    await node.command("resume", "GPU-reopened")
+    await listener.until("GPU-reopened", "unhealthy", reason="held")
 
 
 async def test_zeroed_ecc_counters_are_no_reset_but_a_restarted_card_is(node, machine, listener):

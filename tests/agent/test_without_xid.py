@@ -29,6 +29,11 @@ async def test_polled_signs_take_a_card_out_and_it_returns_when_they_end(node, m
             "unknown",
             "fabric_not_ready",
         ),
+        "GPU-left-partition": (
+            {"fabric_mask": nvml.FABRIC_NO_PARTITION, "fabric_summary": nvml.FABRIC_UNHEALTHY},
+            "unknown",
+            "fabric_not_ready",
+        ),
         "GPU-refused": ({"fabric_status": nvml.TIMEOUT}, "unhealthy", "fabric_failed"),
         "GPU-sick": ({"fabric_summary": nvml.FABRIC_UNHEALTHY}, "unhealthy", "fabric_failed"),
         "GPU-limited": ({"fabric_summary": nvml.FABRIC_LIMITED}, "healthy", "degraded"),
@@ -148,3 +153,27 @@ async def test_slow_cards_are_degraded_and_normal_limits_are_not(node, machine, 
     }
     await node.command("clear", "GPU-b")
     await listener.until("GPU-b", "healthy", reason="recovered")
+
+
+async def test_no_more_degraded_cards_go_out_than_the_cap_allows(node, machine, listener):
+    cards = {f"GPU-{name}": machine.add_card(f"GPU-{name}") for name in "abc"}
+    node.start_agent()
+    health = node.gpubus.start("health", "--max-degraded-out", 1)
+    await listener.until(None, "healthy", devices=6)
+
+    def out():
+        return {m["gpu"] for m in listener.last().values() if m["state"] == "unhealthy"}
+
+    for card in cards.values():
+        card.pcie_lanes = 4
+    await eventually(lambda: {m["reason"] for m in listener.last().values()} == {"degraded"})
+    (first,) = out()
+
+    health.stop()
+    node.gpubus.start("health", "--max-degraded-out", 1)
+    for gpu in cards:
+        await node.judged(gpu)
+    assert out() == {first}
+
+    cards[first].pcie_lanes = 16
+    await eventually(lambda: len(out()) == 1 and first not in out())

@@ -32,7 +32,7 @@ typedef struct {
     int64_t mig_enabled, supported_events, recovery_action, ecc_uncorrectable;
     int64_t remap_pending, remap_failed, energy_mj;
     int64_t reserved_mib, reset_required, retirement_pending, sram_failed, compute_mode;
-    int64_t fabric_state, fabric_status, fabric_summary;
+    int64_t fabric_state, fabric_status, fabric_summary, fabric_mask;
     int64_t clock_reasons, pcie_lanes, performance_state, link_count;
     int64_t registered_events, registrations;
     Link links[MAX_LINKS];
@@ -238,6 +238,7 @@ int nvmlDeviceGetGpuFabricInfoV(void *handle, Fabric3 *out) {
     CHECK(loaded());
     if (machine->newest_fabric_version < 3 || out->version != (3 << 24 | sizeof *out))
         return VERSION_MISMATCH;
+    out->health_mask = owner(handle)->fabric_mask;
     out->summary = owner(handle)->fabric_summary;
     return nvmlDeviceGetGpuFabricInfo(handle, &out->fabric);
 }

@@ -23,6 +23,7 @@ NO_PERMISSION, TIMEOUT, GPU_IS_LOST, RESET_REQUIRED, UNKNOWN_ERROR = 4, 10, 15, 
 TURING = 6
 LINK_DOWN, LINK_ACTIVE, LINK_ASLEEP = 0, 1, 2
 FABRIC_NOT_STARTED, FABRIC_IN_PROGRESS, FABRIC_COMPLETED = 1, 2, 3
+FABRIC_NO_PARTITION = 0x400
 FABRIC_HEALTHY, FABRIC_UNHEALTHY, FABRIC_LIMITED = 1, 2, 3
 
 
@@ -48,7 +49,7 @@ class Card(ctypes.Structure):
         *_numbers("mig_enabled supported_events recovery_action ecc_uncorrectable"),
         *_numbers("remap_pending remap_failed energy_mj"),
         *_numbers("reserved_mib reset_required retirement_pending sram_failed compute_mode"),
-        *_numbers("fabric_state fabric_status fabric_summary"),
+        *_numbers("fabric_state fabric_status fabric_summary fabric_mask"),
         *_numbers("clock_reasons pcie_lanes performance_state link_count"),
         *_numbers("registered_events registrations"),
         ("links", Link * 18),

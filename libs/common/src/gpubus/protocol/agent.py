@@ -88,10 +88,6 @@ class Event(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     reading: Reading | None = None
     unmonitored: str | None = field(default=None, name="blind")  # why a fault would be missed
 
-    @property
-    def blind(self) -> str | None:
-        return self.unmonitored
-
 
 class Progress(Struct, frozen=True, kw_only=True, gc=False):
     gpu: Name

@@ -50,6 +50,16 @@ def pci_address(pci: Any) -> str:
     return f"{pci.domain:04x}:{pci.bus:02x}:{pci.device:02x}"
 
 
+def _lacks_partition(fabric: Any) -> bool:
+    misconfiguration = (
+        getattr(fabric, "healthMask", 0)
+        >> pynvml.NVML_GPU_FABRIC_HEALTH_MASK_SHIFT_INCORRECT_CONFIGURATION
+        & pynvml.NVML_GPU_FABRIC_HEALTH_MASK_WIDTH_INCORRECT_CONFIGURATION
+    )
+    no_partition = pynvml.NVML_GPU_FABRIC_HEALTH_MASK_INCORRECT_CONFIGURATION_NO_PARTITION
+    return bool(misconfiguration == no_partition)
+
+
 class SignReader:
     """Makes one poll's queries, and notes whether any was refused for want of a reset."""
 
@@ -122,7 +132,7 @@ class SignReader:
             return _Fabric()
         # The other fields mean nothing before this. In shared-NVSwitch mode it comes only when the
         # card's partition is activated, so no length of wait is a fault.
-        if info.state != pynvml.NVML_GPU_FABRIC_STATE_COMPLETED:
+        if info.state != pynvml.NVML_GPU_FABRIC_STATE_COMPLETED or _lacks_partition(info):
             return _Fabric(registering=True)
         if info.status != pynvml.NVML_SUCCESS:
             why = pynvml.NVMLError(info.status)
