@@ -31,7 +31,25 @@ groups:
         for: 2m
         labels: {severity: critical}
         annotations:
-          summary: No health service is judging events, so pods may land on cards that have failed
+          summary: No health service is judging events, so every card is unknown and no pod is placed
+      - alert: GpubusJetStreamDiskFull
+        expr: max(gpubus_jetstream_disk_full) == 1
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: JetStream has no room for verdicts, so every card is unknown and no pod is placed
+      - alert: GpubusClash
+        expr: max by (node, reason) (gpubus_card_problem{reason=~"uuid_clash|name_clash"})
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: "Two agents report the name or a card of {{ $labels.node }} ({{ $labels.reason }})"
+      - alert: GpubusJournalNotWritten
+        expr: gpubus_agent_journal_ok == 0
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} cannot write its journal, so events wait in memory only"
       - alert: GpubusBusDisconnected
         expr: gpubus_bus_connected == 0
         for: 5m

@@ -51,6 +51,9 @@ SENDERS = {
     "$JS.API.CONSUMER.CREATE.GPUBUS_PODS": {"allocator"},
     "$JS.API.CONSUMER.CREATE.GPUBUS_ALLOCATIONS": PEOPLE,
     "$JS.API.CONSUMER.CREATE.GPUBUS_FLEET": ROLES.keys() - {"subscriber"},
+    # The second format of reply subjects, with a domain and an account hash.
+    "$JS.ACK._.hash.GPUBUS_HEALTH.c.1.1.1.1.0": {"health", "subscriber"} | PEOPLE,
+    "$JS.FC._.hash.GPUBUS_PODS.c.x": {"allocator"},
     "_INBOX_agent.x": set(),
 }
 HEARERS = {

@@ -3,8 +3,12 @@
 import asyncio
 
 import pytest
+from nats.aio.client import Client
 from nats.errors import Error as NatsError
 
+from gpubus.base.errors import UserError
+from gpubus.base.settings import BusSettings
+from gpubus.bus.client import NatsClient
 from gpubus.bus.connection import connect
 from gpubus.bus.fleet_view import FleetView
 from gpubus.bus.stream_writer import StreamWriter
@@ -85,3 +89,12 @@ async def test_a_view_outlives_its_stream_without_a_reconnect(settings):
 
 def test_every_stream_is_bounded():
     assert all(s.messages_per_subject > 0 or s.max_bytes > 0 for s in subjects.STREAMS)
+
+
+@pytest.mark.parametrize(
+    "name", [n for n in vars(NatsClient) if n.startswith("_") and n[1] != "_" and n in vars(Client)]
+)
+def test_a_nats_py_without_a_method_that_we_override_is_refused(name, monkeypatch):
+    monkeypatch.delattr(Client, name)
+    with pytest.raises(UserError, match=f"nats-py lacks {name}"):
+        NatsClient(BusSettings())

@@ -9,6 +9,7 @@ from playwright.sync_api import expect
 from gpubus.base.errors import UserError
 from tests.allocator.builders import card, node, pod
 from tests.cli.services import READY, Services
+from tests.cli.test_status import publish_odd_cards
 from tests.rig import free_port
 from tests.rig.browser import chromium
 from tests.rig.nats import SecureNats
@@ -140,3 +141,19 @@ def test_only_known_hosts_get_in_and_nothing_can_be_changed(gpubus):
 
     second = gpubus.run("dashboard", "--port", url.rpartition(":")[2], check=False)
     assert second.returncode == 1 and "cannot listen on 127.0.0.1" in second.stderr
+
+
+def test_degraded_and_unusable_cards_and_verdicts_that_expire(nats, gpubus, page):
+    publish_odd_cards(nats.url)
+    page.goto(start_dashboard(gpubus)[1])
+    expect(page.locator(".card[data-uuid=GPU-slow]")).to_contain_text("! degraded")
+    expect(page.locator(".card[data-uuid=GPU-slow]")).to_contain_text("Its PCIe link is x4.")
+    expect(page.locator(".card[data-uuid=GPU-empty]")).to_contain_text("has no instance")
+    expect(page.locator("#nodes")).to_contain_text("RmInitAdapter failed.")
+    expect(page.locator("#nodes")).to_contain_text("Takes no pods: no driver is loaded.")
+
+    publish_odd_cards(nats.url, confirmed_seconds=0.5)
+    expect(page.locator(".card[data-uuid=GPU-slow]")).to_contain_text("? unknown")
+    expect(page.locator("#problem")).to_contain_text("Health has stopped confirming")
+    publish_odd_cards(nats.url, confirmed_seconds=600)
+    expect(page.locator(".card[data-uuid=GPU-slow]")).to_contain_text("! degraded")

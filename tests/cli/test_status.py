@@ -1,9 +1,18 @@
+import asyncio
+from concurrent.futures import ThreadPoolExecutor
+from datetime import UTC, datetime
+
 import click
 import pytest
 from msgspec.structs import replace
 
+from gpubus.base.settings import BusSettings
+from gpubus.bus.connection import connect
+from gpubus.model.devices import Gpu, LogicalDevice
+from gpubus.protocol import subjects
 from gpubus.protocol.allocator import BookedCard
-from gpubus.protocol.inventory import Delivery
+from gpubus.protocol.health import DeviceGroup, NodeHealth, StoredConfirmation
+from gpubus.protocol.inventory import Delivery, Inventory
 from gpubus_cli.commands.plan import all_healthy
 from gpubus_cli.output.card_status import node_cards
 from gpubus_cli.output.fleet_report import Fleet, print_fleet
@@ -93,3 +102,54 @@ def test_split_vanished_and_unjudged_cards_and_a_stuck_node(capsys):
     print_fleet(Fleet({"n": now}, cards, 0))
     shown = capsys.readouterr().out
     assert "Takes no pods: CDI is off." in shown and "vanished card" in shown and "?[2J" in shown
+
+
+def publish_odd_cards(url, confirmed_seconds=None):
+    """A degraded card, one without a MIG instance, one that never starts, and no driver."""
+    gpu = {"model": "NVIDIA H100", "memory_mib": 81559, "pci": "0000:01:00"}
+    slow = Gpu(uuid="GPU-slow", devices=(LogicalDevice("GPU-slow::0"),), **gpu)
+    empty = Gpu(uuid="GPU-empty", mig=(), devices=(), **gpu)
+    groups = tuple(
+        DeviceGroup(
+            gpu=uuid, devices=(device,), state=state, reason=reason, message=message,
+            action="none", time=datetime.now(UTC),
+        )
+        for uuid, device, state, reason, message in (
+            ("GPU-slow", "GPU-slow::0", "healthy", "degraded", "Its PCIe link is x4."),
+            ("0000:2a:00@odd", "0000:2a:00@odd", "unhealthy", "gpu_lost", "RmInitAdapter failed."),
+        )
+    )  # fmt: skip
+
+    async def publish():
+        async with connect(BusSettings(nats_url=url), "test") as bus:
+            await bus.create_streams()
+            await bus.store(subjects.INVENTORY("odd"), Inventory(node="odd", gpus=(slow, empty)))
+            await bus.store(subjects.SUMMARY("odd"), NodeHealth(node="odd", groups=groups))
+            bare = Inventory(node="bare", gpus=(), driver_problem="no driver is loaded")
+            await bus.store(subjects.INVENTORY("bare"), bare)
+            if confirmed_seconds:
+                confirmation = StoredConfirmation(valid_seconds=confirmed_seconds, term=1)
+                await bus.store(subjects.STORED_CONFIRMATION, confirmation)
+
+    with ThreadPoolExecutor() as pool:  # The browser's event loop may be running in this thread.
+        pool.submit(asyncio.run, publish()).result()
+
+
+@pytest.mark.slow
+def test_degraded_and_unusable_cards_are_shown_with_their_cause(nats, gpubus):
+    publish_odd_cards(nats.url)
+    lines = [" ".join(line.split()) for line in gpubus.run("status").stdout.splitlines()]
+    assert "bare Takes no pods: no driver is loaded." in lines
+    assert [line.split(" ░")[0] for line in lines[lines.index("") + 2 :]] == [
+        "odd card that does not start, H100",
+        "0000:2a:00@odd unhealthy",
+        "RmInitAdapter failed.",
+        "GPU-empty unknown",
+        "It is in MIG mode and has no instance, so it takes no pods.",
+        "GPU-slow degraded",
+        "Its PCIe link is x4.",
+        "",
+        "3 cards on 1 node: 1 unhealthy, 1 unknown, 1 degraded.",
+    ]
+    unknown = gpubus.json("status", "--state", "unknown")["devices"]
+    assert [(one["device"], one["reason"]) for one in unknown] == [("GPU-empty", "no_mig_instance")]

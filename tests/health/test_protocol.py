@@ -140,7 +140,7 @@ class World:
         elif kind is Hello:
             self.judge.on_hello(message, NOW)
         elif kind is Heartbeat:
-            self.judge.on_heartbeat(message)
+            self.judge.on_heartbeat(message, NOW)
         else:
             for progress in message.gpus if message.journal == self.outbox.id else ():
                 self.outbox.acknowledge(progress)

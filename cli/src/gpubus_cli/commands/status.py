@@ -8,6 +8,7 @@ from gpubus.base.errors import UserError, suggest
 from gpubus.base.settings import BusSettings, Output, Settings, about
 from gpubus.bus.connection import Bus, NobodyAnsweredError, connect
 from gpubus.bus.fleet_view import FleetView
+from gpubus.model.devices import LogicalDevice
 from gpubus.protocol import subjects
 from gpubus.protocol.allocator import WHO, BookedCard, WaitingPods
 from gpubus.protocol.health import DeviceHealth, State
@@ -41,7 +42,11 @@ async def status(options: StatusSettings) -> None:
     async with connect(options.bus, "status") as bus:
         fleet = await read_fleet(bus, options.node)
     if options.state:
-        fleet.cards = [c for c in fleet.cards if any(v.state == options.state for v in c.verdicts)]
+        fleet.cards = [
+            c
+            for c in fleet.cards
+            if any(v.state == options.state for v in (c.verdict, *c.verdicts))
+        ]
     if namespace := options.namespace:
         fleet.cards = [c for c in fleet.cards if _any_in(namespace, [b.pod for b in c.bookings])]
     if options.output == "json":
@@ -78,7 +83,9 @@ def _any_in(namespace: str, pods: list[str]) -> bool:
 
 def _devices(fleet: Fleet, options: StatusSettings) -> Iterator[DeviceStatus]:
     for card in fleet.cards:
-        for device, verdict in zip(card.devices, card.verdicts, strict=True):
+        # A card in MIG mode with no instance has no device, and is listed under its own UUID.
+        devices = card.devices or (LogicalDevice(card.uuid),)
+        for device, verdict in zip(devices, card.verdicts or [card.verdict], strict=True):
             pods = card.pods_on(device)
             if options.state not in (None, verdict.state):
                 continue

@@ -24,6 +24,7 @@ class CardView(Struct, gc=False):
     gpu: str
     model: str
     state: State
+    label: str  # the state, or "degraded"
     message: str
     memory_mib: tuple[int, int]  # booked and total
     cores: tuple[int, int]
@@ -39,6 +40,10 @@ class NodeView(Struct, gc=False):
     state: State  # of its gravest card
     cards: list[CardView]
     totals: dict[str, int]
+
+    @property
+    def has_problem(self) -> bool:
+        return self.state != "healthy" or self.totals["degraded"] > 0
 
 
 class Entry(Struct, gc=False):
@@ -74,6 +79,7 @@ class Board:
     ) -> None:
         cards = list(node_cards(inventory, health, bookings))
         totals: Counter[str] = Counter(card.verdict.state for card in cards)
+        totals["degraded"] = sum(card.label == "degraded" for card in cards)
         totals["pods"] = len({booking.pod for booking in bookings})
         totals["memory_mib"] = sum(card.memory_mib for card in cards)
         totals["booked_mib"] = sum(card.booked_mib for card in cards)
@@ -99,9 +105,11 @@ class Board:
         nodes = (
             node
             for name, node in self.nodes.items()
-            if search in self._words[name] and not (problems_only and node.state == "healthy")
+            if search in self._words[name] and (node.has_problem or not problems_only)
         )
-        return sorted(nodes, key=lambda node: (GRAVITY[node.state], node.name))
+        return sorted(
+            nodes, key=lambda node: (GRAVITY[node.state], not node.has_problem, node.name)
+        )
 
     def note_fault(self, event: Judgement) -> None:
         key = event.gpu, event.state, event.message
@@ -138,6 +146,7 @@ def _card_view(card: CardStatus) -> CardView:
         gpu=card.verdict.gpu,
         model=card.model,
         state=card.verdict.state,
+        label=card.label,
         message=card.verdict.message,
         memory_mib=(card.booked_mib, card.memory_mib),
         cores=(card.booked_cores, card.cores),

@@ -103,7 +103,7 @@ def _application(follower: Follower, host_names: set[str]) -> web.Application:
         parts = [one for one in (node.cards if node else ()) if uuid in (one.uuid, one.gpu)]
         if not parts:
             raise web.HTTPNotFound(text="The node no longer lists this card.")
-        found = next((one for one in parts if one.state != "healthy"), parts[0])
+        found = next((one for one in parts if one.label != "healthy"), parts[0])
         try:
             return _json({"card": found, "history": (await follower.history(found.gpu))[::-1]})
         except UserError as error:

@@ -16,6 +16,9 @@ from gpubus.protocol.inventory import Inventory
 
 GRAVITY: dict[State, int] = {"unhealthy": 0, "unknown": 1, "healthy": 2}
 
+_NOT_JUDGED = "not_judged", "The health service has not judged this device yet."
+_NO_INSTANCE = "no_mig_instance", "It is in MIG mode and has no instance, so it takes no pods."
+
 
 def gravity(verdict: DeviceGroup) -> tuple[int, bool]:
     """A sort key: the gravest first, and degraded before sound."""
@@ -69,7 +72,9 @@ def node_cards(
     def card(
         gpu: str, uuid: str, model: str, mib: int, cores: int, devices: tuple[LogicalDevice, ...]
     ) -> CardStatus:
-        own = [verdicts.pop(d.id) if d.id in verdicts else _unjudged(gpu) for d in devices]
+        own = [
+            verdicts.pop(d.id) if d.id in verdicts else _unknown(gpu, *_NOT_JUDGED) for d in devices
+        ]
         gravest = min(own, key=gravity)
         pods = booked.get(uuid, [])
         return CardStatus(inventory.node, uuid, model, mib, cores, devices, own, gravest, pods)
@@ -79,12 +84,24 @@ def node_cards(
         yield card(one.gpu.uuid, one.uuid, model, one.memory_mib, one.cores, one.devices)
     for uuid, names in groupby(list(verdicts), owner_uuid):
         devices = tuple(map(LogicalDevice, names))
-        yield card(verdicts[devices[0].id].gpu, uuid, "vanished card", 0, 0, devices)
+        # A card that never gave its UUID goes by its PCI address and its node.
+        model = "card that does not start" if "@" in uuid else "vanished card"
+        yield card(verdicts[devices[0].id].gpu, uuid, model, 0, 0, devices)
+    without_devices = {g.gpu: g for g in (health.groups if health else ()) if not g.devices}
+    for gpu in inventory.gpus:
+        if gpu.mig == ():
+            verdict = without_devices.pop(gpu.uuid, None) or _unknown(gpu.uuid, *_NO_INSTANCE)
+            model = gpu.model.removeprefix("NVIDIA ")
+            yield CardStatus(inventory.node, gpu.uuid, model, 0, 0, (), [], verdict, [])
+    for uuid, verdict in without_devices.items():
+        yield CardStatus(inventory.node, uuid, "vanished card", 0, 0, (), [], verdict, [])
 
 
 def delivery_problem(inventory: Inventory) -> str:
     """Why a node takes no pods whatever its cards' health, or nothing."""
     delivery = inventory.delivery
+    if inventory.driver_problem:
+        return f"Takes no pods: {inventory.driver_problem.rstrip('.')}."
     if delivery.serving:
         return ""
     return f"Takes no pods: {delivery.problem or 'its agent is not serving kubelet'}."
@@ -100,13 +117,13 @@ async def read_booked_cards(bus: Bus, node: str | None = None) -> dict[str, list
             return bookings
 
 
-def _unjudged(gpu: str) -> DeviceGroup:
+def _unknown(gpu: str, reason: str, message: str) -> DeviceGroup:
     return DeviceGroup(
         gpu=gpu,
         devices=(),
         state="unknown",
         action="none",
-        reason="not_judged",
-        message="The health service has not judged this device yet.",
+        reason=reason,
+        message=message,
         time=datetime.now(UTC),
     )

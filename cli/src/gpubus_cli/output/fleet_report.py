@@ -24,6 +24,10 @@ class Fleet(Struct):
 
 
 def print_fleet(fleet: Fleet, *, in_full: bool = False) -> None:
+    cardless = {n: delivery_problem(one) for n, one in fleet.inventories.items() if not one.gpus}
+    if stuck := sorted((name, problem) for name, problem in cardless.items() if problem):
+        print_table(("NODE", "PROBLEM"), stuck[:_PROBLEMS_LISTED])
+        _print_rest(len(stuck), "nodes that report no card")
     if not fleet.cards:
         nothing = "No agent has reported a node. Start one with `gpubus node-agent`."
         click.echo("No card matches." if fleet.inventories else nothing)

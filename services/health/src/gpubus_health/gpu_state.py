@@ -52,6 +52,8 @@ class GpuState(Message, frozen=True, kw_only=True):
     judged: dict[str, int] = field(default_factory=dict)  # the last `seq` of each recent journal
 
     node: str | None = None  # None once the card was replaced or written off
+    # The boot ids of other nodes that have reported it, and have not yet said that it is gone.
+    other_nodes: dict[str, str] = field(default_factory=dict)
     card: Gpu | None = None
     arrived: datetime | None = None  # on this node
     first_slot: str = ""  # its PCI address then; losing a card can shift the others'
@@ -72,10 +74,6 @@ class GpuState(Message, frozen=True, kw_only=True):
     hold: Fault | None = None
     strikes: tuple[datetime, ...] = ()
     locked: bool = False  # out until an operator clears it
-
-    @property
-    def blind(self) -> str | None:
-        return self.unmonitored
 
     @property
     def lost(self) -> bool:

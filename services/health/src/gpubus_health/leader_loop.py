@@ -83,7 +83,7 @@ class LeaderLoop:
         self._work.set()
 
     def _on_heartbeat(self, heartbeat: Heartbeat) -> None:
-        if self._fleet.on_heartbeat(heartbeat):
+        if self._fleet.on_heartbeat(heartbeat, _now()):
             self._work.set()
 
     def _on_event(self, event: Event) -> None:
@@ -158,6 +158,7 @@ class LeaderLoop:
             node, gpus = forgotten
             for gpu in gpus:
                 self._state.written.pop(gpu, None)
+            self._metrics.forget(node)
             await self._store.purge(node, gpus)
             log.info("forgot a node that has long been silent", node=node)
 

@@ -34,7 +34,7 @@ class HealthMetrics(Collector):
     def __init__(self) -> None:
         self.fleet: FleetHealth | None = None
         self.disk_full = False
-        self._xids: Tally[tuple[str, str, str]] = Tally()
+        self._xids: dict[str, Tally[tuple[str, str]]] = {}  # by node, and by GPU and Xid
 
     def observe(self, stored: Iterable[Judgement], heard_at: float | None) -> None:
         if heard_at is not None:
@@ -44,7 +44,10 @@ class HealthMetrics(Collector):
             EVENT_LAG_SECONDS.observe(max(0, now - judgement.time.timestamp()))
             if judgement.xid is not None:
                 code = str(judgement.xid) if judgement.xid in CATALOG else "other"
-                self._xids[judgement.node, judgement.gpu, code] += 1
+                self._xids.setdefault(judgement.node, Tally())[judgement.gpu, code] += 1
+
+    def forget(self, node: str) -> None:
+        self._xids.pop(node, None)
 
     def collect(self) -> Iterator[Metric]:
         fleet = self.fleet
@@ -73,7 +76,8 @@ class HealthMetrics(Collector):
             for cause in {(g.state, g.reason, g.action) for g in groups if g.state != "healthy"}:
                 problems.add_metric([*card, *cause], 1)
         xids = CounterMetricFamily("gpubus_xids", "Xids judged.", labels=["node", "uuid", "xid"])
-        for labels, count in dict(self._xids).items():
-            if labels[:2] in published:
-                xids.add_metric(labels, count)
+        for node, tally in dict(self._xids).items():
+            for (gpu, code), count in dict(tally).items():
+                if (node, gpu) in published:
+                    xids.add_metric([node, gpu, code], count)
         yield from (devices, problems, xids)

@@ -208,17 +208,17 @@ class Store:
 def receipts_for(
     batch: Batch, records: dict[str, GpuState], stored: dict[str, bytes]
 ) -> Iterator[tuple[str, Receipt]]:
-    for node, reply in batch.replies.items():
+    for (node, journal), reply in batch.replies.items():
         gpus = tuple(
             Progress(
                 gpu=gpu,
-                judged=records[gpu].judged.get(reply.journal, 0),
+                judged=records[gpu].judged.get(journal, 0),
                 record=Raw(stored.get(gpu) or encode(records[gpu])),
                 unhealthy=_unhealthy_cards(records[gpu]),
             )
             for gpu in reply.gpus
         )
-        yield node, Receipt(journal=reply.journal, gpus=gpus, ask=reply.ask)
+        yield node, Receipt(journal=journal, gpus=gpus, ask=reply.ask)
 
 
 def _unhealthy_cards(record: GpuState) -> dict[str, str]:

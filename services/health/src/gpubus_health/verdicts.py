@@ -8,8 +8,7 @@ from msgspec.structs import replace
 from gpubus.protocol.agent import Event
 from gpubus.protocol.health import DeviceGroup, Judgement
 from gpubus_health.faults import gravest
-from gpubus_health.gpu_state import Fault, GpuState
-from gpubus_health.gpu_state import UnknownCause as UnknownCause
+from gpubus_health.gpu_state import Fault, GpuState, UnknownCause
 from gpubus_health.scope import reaches
 from gpubus_health.transitions import Change
 

@@ -52,6 +52,7 @@ class Uplink:
         self._to_greet: set[Node] = set()
         self._events = _Queue()
         self._inventories = _Queue()
+        self._sent_inventories: dict[Node, bytes] = {}
         for node in nodes:
             node.on_event = self._events.add
             node.on_inventory(partial(self._on_inventory, node))
@@ -100,22 +101,25 @@ class Uplink:
         node.receive(receipt)
         if receipt.ask == "hello":
             self._to_greet.add(node)
+            # Another agent may have used this node's name, and stored its own inventory.
+            self._sent_inventories.pop(node, None)
+            self._inventories.add(node)
         elif receipt.ask == "resend":
             node.events.rewind()
         self._events.add(node)
 
     async def _send_inventories(self) -> NoReturn:
         writer = StreamWriter(self._bus, subjects.FLEET_STREAM)
-        sent: dict[Node, bytes] = {}
+        self._sent_inventories.clear()
         while True:
             latest = {node: node.inventory for node in await self._inventories.take()}
             encoded = {node: encode(inventory) for node, inventory in latest.items()}
             await writer.write(
                 (subjects.INVENTORY(node.name), data)
                 for node, data in encoded.items()
-                if data != sent.get(node)
+                if data != self._sent_inventories.get(node)
             )
-            sent |= encoded
+            self._sent_inventories |= encoded
             for node, inventory in latest.items():
                 node.mark_published(inventory)
             if not self._announced:

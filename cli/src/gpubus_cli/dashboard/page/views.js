@@ -1,6 +1,6 @@
 // Data to elements. Text only ever goes in through `append`, so a name cannot become markup.
 
-const MARKS = { healthy: "✓", placed: "✓", unhealthy: "✕", refused: "✕", unknown: "?", pending: "…" };
+const MARKS = { healthy: "✓", placed: "✓", unhealthy: "✕", refused: "✕", unknown: "?", degraded: "!", pending: "…" };
 
 function element(spec, ...children) {
   const [tag, ...classes] = spec.split(".");
@@ -50,6 +50,7 @@ export function totals(all) {
   return [
     total("plain", number(all.nodes), "nodes"),
     ...["healthy", "unhealthy", "unknown"].map(cards),
+    ...(all.degraded ? [cards("degraded")] : []),
     total("plain", `${Math.round((100 * all.booked_mib) / all.memory_mib) || 0}%`, "of memory booked"),
     total("plain", number(all.pods), "pods placed"),
     total(all.waiting ? "pending" : "none", number(all.waiting), "pods waiting"),
@@ -67,10 +68,10 @@ export function square([name, state, percent]) {
 export function node({ name, models, simulated, problem, cards }) {
   const tile = (card) =>
     element(
-      `button.card.${card.state}`,
-      element("span.title", element("code", shortened(card.uuid)), badge(card.state)),
+      `button.card.${card.label}`,
+      element("span.title", element("code", shortened(card.uuid)), badge(card.label)),
       ...usage(card),
-      card.state !== "healthy" && element("span.fault", card.message),
+      card.label !== "healthy" && element("span.fault", card.message),
       element("span.muted.pods", card.pods.map(([pod]) => pod).join(", ") || "idle"),
     );
   return element(
@@ -110,9 +111,9 @@ export function details(nodeName, { card, history, problem }) {
     );
   const list = (items, empty) => element("ul", ...(items.length ? items : [nothing(empty)]));
   return [
-    element("h2", element("code", card.uuid), " ", badge(card.state)),
+    element("h2", element("code", card.uuid), " ", badge(card.label)),
     element("p.muted", `${card.model} on ${nodeName}`, card.gpu !== card.uuid && `, part of ${card.gpu}`),
-    card.state !== "healthy" && element(`p.fault.${card.state}`, card.message),
+    card.label !== "healthy" && element(`p.fault.${card.label}`, card.message),
     element("div.usage", ...usage(card)),
     element("h3", "Pods"),
     list(card.pods.map(pod), "No pod holds this card."),

@@ -21,6 +21,7 @@ class NatsClient(Client):
     later, its last contents stand in."""
 
     def __init__(self, settings: BusSettings) -> None:
+        _require_private_methods()
         super().__init__()
         self._login = settings
         self._last_password = _read_password(settings.nats_password_file)
@@ -78,6 +79,16 @@ class NatsClient(Client):
             error = nats.errors.Error(f"nats: {err_msg}")
             await self._error_cb(error)
             await self._process_op_err(error)
+
+
+def _require_private_methods() -> None:
+    """An override of a method that nats-py has renamed would be skipped without a word."""
+    ours = ("_flush_pending", "_connect_to_server", "_process_connect_init", "_process_err")
+    if missing := [name for name in (*ours, "_process_op_err") if not hasattr(Client, name)]:
+        raise UserError(
+            f"the installed nats-py lacks {', '.join(missing)}, on which gpubus relies; "
+            "install the version that gpubus requires"
+        )
 
 
 def _read_password(path: Path | None) -> str:

@@ -1,14 +1,15 @@
 """Every subject on the bus, and the streams that keep them."""
 
+import re
 from dataclasses import dataclass
-from functools import lru_cache
 from urllib.parse import quote
 
+_is_plain = re.compile(r"[A-Za-z0-9_.:-]+").fullmatch  # as nearly all are; `quote` is slow
 
-@lru_cache(maxsize=2**16)
+
 def token(text: str) -> str:
     """Text as one subject token: `.` becomes `_`; wildcards and spaces are percent-encoded."""
-    return quote(text, safe=":").replace(".", "_") or "%"
+    return (text if _is_plain(text) else quote(text, safe=":")).replace(".", "_") or "%"
 
 
 @dataclass(frozen=True)

@@ -1,17 +1,27 @@
-"""The whole fleet's health, without I/O: messages go in, and a batch of writes comes out."""
+"""Judges what the agents send, node by node."""
 
-from dataclasses import dataclass, field
+from collections.abc import Mapping
 from datetime import datetime
+from functools import partial
 from itertools import filterfalse, takewhile
-from typing import Literal
 
 from msgspec.structs import replace
 
 from gpubus.protocol.agent import Event, Heartbeat, Hello, Progress
-from gpubus.protocol.health import DeviceGroup, Judgement, NodeHealth
+from gpubus.protocol.health import NodeHealth
 from gpubus.protocol.messages import BadMessageError, decode
 from gpubus_health import verdicts
 from gpubus_health.faults import DegradedOut
+from gpubus_health.fleet_health.batch import Batch, Reply
+from gpubus_health.fleet_health.clashes import (
+    NAME_CLASH,
+    Session,
+    hand_over,
+    overlap,
+    step_from_any_node,
+    uuid_clash,
+)
+from gpubus_health.fleet_health.node import NodeState
 from gpubus_health.gpu_state import Fault, GpuState, UnknownCause
 from gpubus_health.policy import Policy
 from gpubus_health.transitions import Change, is_next, mark_judged, step
@@ -19,42 +29,6 @@ from gpubus_health.verdicts import CATCHING_UP, Groups
 
 # A stored time is not enough to forget a node: this process must itself see it silent this long.
 _TIMEOUTS_BEFORE_FORGETTING = 10
-
-
-@dataclass(slots=True)
-class Reply:
-    journal: str = ""
-    gpus: set[str] = field(default_factory=set)
-    ask: Literal["hello", "resend"] | None = None
-
-
-@dataclass(slots=True)
-class Batch:
-    """What to write, in this order. An event counts as judged once its reply is sent."""
-
-    summaries: dict[str, NodeHealth] = field(default_factory=dict)
-    notices: list[tuple[str, GpuState, DeviceGroup]] = field(default_factory=list)
-    history: list[Judgement] = field(default_factory=list)
-    records: dict[str, GpuState] = field(default_factory=dict)
-    replies: dict[str, Reply] = field(default_factory=dict)
-
-
-@dataclass(slots=True)
-class _Node:
-    session: str | None = None  # None until its agent has said hello
-    journal: str = ""
-    awaited: dict[str, int] = field(default_factory=dict)  # by GPU, the `seq` that catches up
-    silent_seconds: float = 0
-    gpus: set[str] = field(default_factory=set)
-    published: dict[str, Groups] = field(default_factory=dict)
-    # Where a crash came between a summary and its device messages: what those last said.
-    half_published: dict[str, Groups] = field(default_factory=dict)
-
-    def caught_up(self, record: GpuState) -> bool:
-        # A card that the agent's journal has never named may no longer be there.
-        judged = record.judged.get(self.journal, 0)
-        checked = record.reading is not None or record.unmonitored is not None
-        return checked and judged >= self.awaited.get(record.gpu, 1)
 
 
 class FleetHealth:
@@ -68,9 +42,12 @@ class FleetHealth:
         self._silent = UnknownCause(
             "agent_silent", f"The node's agent has been silent for {silence_seconds:g} seconds."
         )
-        self._nodes: dict[str, _Node] = {}
+        self._nodes: dict[str, NodeState] = {}
         self._batch = Batch()
         self._summarise: set[str] = set()
+        self._clock = 0.0  # seconds in which the bus was known to work
+        self._uuid_clashes: dict[str, set[str]] = {}  # by GPU, two or more nodes
+        self._reported_elsewhere: dict[str, set[str]] = {}  # by node: GPUs with it in `other_nodes`
         # Nodes that are healthy only by an earlier leader's word, and the time left to hear them.
         self._inherited: set[str] = set()
         self._roll_call_seconds = silence_seconds
@@ -88,6 +65,11 @@ class FleetHealth:
             node.half_published = dict.fromkeys(node.published, ()) | _by_gpu(devices)
         if any(group.state == "healthy" for group in (*summary.groups, *(devices or ()))):
             self._inherited.add(summary.node)
+        for group in summary.groups:  # A clash is taken to last until it is seen to have ended.
+            node.name_clash |= group.reason == NAME_CLASH.reason
+            record = self.records.get(group.gpu)
+            if record and record.node and summary.node in record.other_nodes:
+                self._uuid_clashes.setdefault(group.gpu, {record.node}).add(summary.node)
 
     def restore_confirmation(self, remaining_seconds: float) -> None:
         """Sets the time for agents to answer the roll call. It ends before the last confirmation
@@ -137,48 +119,65 @@ class FleetHealth:
     def on_hello(self, hello: Hello, now: datetime) -> None:
         node = self._node(hello.node)
         node.session, node.journal, node.silent_seconds = hello.session, hello.journal, 0
+        node.sessions.setdefault(hello.session, Session(hello.journal, self._clock, self._clock))
         node.awaited = {progress.gpu: progress.last for progress in hello.gpus}
         for progress in hello.gpus:
             self._adopt(hello, progress, now)
         reply = self._reply(hello.node)
-        reply.gpus |= node.gpus | (node.awaited.keys() & self.records.keys())
+        reply.gpus |= node.awaited.keys() & self.records.keys()
         reply.ask = "resend"
+        node.has_unnamed = not node.gpus <= node.awaited.keys()
         self._publish_node(hello.node, now)
 
-    def on_heartbeat(self, heartbeat: Heartbeat) -> bool:
+    def on_heartbeat(self, heartbeat: Heartbeat, now: datetime) -> bool:
         """Returns whether there is anything to write."""
-        node = self._nodes.get(heartbeat.node)
-        if node is None or node.session != heartbeat.session:
-            self._reply(heartbeat.node).ask = "hello"
-            return True
-        if heartbeat.stalled:  # An agent whose events do not get through is as good as silent.
-            self._reply(heartbeat.node).ask = "resend"
+        name = heartbeat.node
+        node = self._nodes.get(name)
+        session = node.sessions.get(heartbeat.session) if node else None
+        if node and session:
+            session.heard_at = self._clock
+            self._look_for_name_clash(name, now)
+        if not (node and session and node.takes_events_of(session.journal)) or (
+            node.session != heartbeat.session and not node.name_clash
+        ):
+            self._reply(name).ask = "hello"
+        elif heartbeat.stalled:  # An agent whose events do not get through is as good as silent.
+            self._reply(name, session.journal).ask = "resend"
         else:
             node.silent_seconds = 0
-        return heartbeat.stalled
+            if not node.name_clash:  # In one, it is not known which cards are the node's.
+                self._ask_about_unnamed(name, session)
+                self._look_for_uuid_clashes(name, now)
+        return bool(self._batch.replies or self._summarise)
 
     def on_event(self, event: Event, now: datetime) -> None:
         node = self._nodes.get(event.node)
-        if node is None or node.session is None or node.journal != event.journal:
+        if node is None or not node.takes_events_of(event.journal):
             return  # The agent sends it again after its hello.
         before = self.records.get(event.gpu) or GpuState(gpu=event.gpu)
         if is_next(before, event):
-            record, change = step(
-                before, event, self._policy, self._degraded_out.has_room(event.gpu)
-            )
+            clashing = self._uuid_clashes.get(event.gpu, set())
+            if clashing and event.kind == "gone" and before.node == event.node:
+                before = hand_over(before, min(clashing - {event.node}))
+            has_room = self._degraded_out.has_room(event.gpu)
+            judge = partial(step, policy=self._policy, may_take_out=has_room)
+            record, change = step_from_any_node(before, event, bool(clashing), judge)
             self._keep(record, now)
+            if clashing:
+                self._review_uuid_clash(event.gpu, clashing, now)
             told: Groups = ()
-            if record.node == event.node:
-                told = self._publish(event.node, record, now, (event, change) if change else None)
+            if record.node and event.node in (record.node, *record.other_nodes):
+                told = self._publish(record.node, record, now, (event, change) if change else None)
             if change:
                 self._batch.history.append(verdicts.judgement(event, change, told))
             if event.kind in ("check", "gone"):
                 self._write_off_replaced(node, now)
         if event.gpu in self.records:
-            self._reply(event.node).gpus.add(event.gpu)
+            self._reply(event.node, event.journal).gpus.add(event.gpu)
 
     def on_time_passed(self, seconds: float, now: datetime) -> None:
         """Count only time in which the bus was known to work."""
+        self._clock += seconds
         for name, node in self._nodes.items():
             node.silent_seconds += seconds
             if 0 <= node.silent_seconds - self.silence_seconds < seconds:
@@ -191,39 +190,99 @@ class FleetHealth:
     def _fall_silent(self, name: str, now: datetime) -> None:
         node = self._nodes[name]
         node.session, node.silent_seconds = None, max(node.silent_seconds, self.silence_seconds)
+        node.sessions, node.name_clash, node.silent_since = {}, False, now
         self._inherited.discard(name)
+        for gpu in node.published.keys() & self._uuid_clashes.keys():
+            self._review_uuid_clash(gpu, self._uuid_clashes[gpu], now)
         self._publish_node(name, now)
+
+    def _ask_about_unnamed(self, name: str, session: Session) -> None:
+        """The agent reports these as gone. It is asked only once it is known to be the node's only
+        agent, since they might be another's."""
+        node = self._nodes[name]
+        waited = self._clock >= session.hello_at + self.silence_seconds / 3
+        if node.has_unnamed and waited:
+            node.has_unnamed = False
+            self._reply(name).gpus |= node.gpus
+
+    def _look_for_name_clash(self, name: str, now: datetime) -> None:
+        node = self._nodes[name]
+        if len(node.sessions) == 1 and not node.name_clash:
+            return
+        since = self._clock - self.silence_seconds
+        node.sessions = {key: one for key, one in node.sessions.items() if one.heard_at > since}
+        clash = overlap(node.sessions.values(), self.silence_seconds / 15)
+        if clash and not node.name_clash:
+            node.name_clash = True
+            self._publish_node(name, now)
+        elif node.name_clash and not clash and since > 0:  # A new leader first listens for both.
+            # The agent that remains is asked for its hello, and sends its inventory with it.
+            node.name_clash, node.session = False, None
+
+    def _look_for_uuid_clashes(self, name: str, now: datetime) -> None:
+        """The node is running, so any GPU that it has not reported gone is still there."""
+        node = self._nodes[name]
+        for gpu in list(self._reported_elsewhere.get(name, ())):
+            record, clashing = self.records[gpu], self._uuid_clashes.get(gpu, set())
+            judged = record.judged.get(node.journal, -1)
+            if name not in clashing and judged >= node.awaited.get(gpu, 0):
+                self._review_uuid_clash(gpu, {*clashing, name, record.node or name}, now)
+
+    def _review_uuid_clash(self, gpu: str, nodes: set[str], now: datetime) -> None:
+        """Of `nodes`, those that still run and report the GPU clash, or the only one gets it."""
+        record = self.records[gpu]
+        running = {
+            name
+            for name in nodes
+            if name in (record.node, *record.other_nodes)
+            and self._node(name).silent_seconds < self.silence_seconds
+        }
+        if running and record.node not in running:
+            self._keep(record := hand_over(record, min(running)), now)
+        self._uuid_clashes[gpu] = running
+        if len(running) < 2:
+            del self._uuid_clashes[gpu]
+        for name in nodes - running - {record.node}:
+            self._show(name, record, (), now)
+        if record.node:
+            self._publish(record.node, record, now)
 
     def forget_one(self, silent_since: datetime) -> tuple[str, set[str]] | None:
         """Drops a node that has been silent that long, and returns it with its GPUs. One with an
         open fault or a hold is kept. Call it when there is nothing left to `take`."""
+        timeouts_seconds = _TIMEOUTS_BEFORE_FORGETTING * self.silence_seconds
         for name, node in self._nodes.items():
-            if (
-                node.session is None
-                and node.silent_seconds >= _TIMEOUTS_BEFORE_FORGETTING * self.silence_seconds
-            ):
-                groups = [group for groups in node.published.values() for group in groups]
-                if groups and all(
-                    g.reason == "agent_silent" and g.time < silent_since for g in groups
-                ):
-                    del self._nodes[name]
-                    for gpu in node.gpus:
-                        del self.records[gpu]
-                    return name, node.gpus
+            if node.silent_seconds >= timeouts_seconds and node.only_silent_before(silent_since):
+                del self._nodes[name]
+                for gpu in node.gpus:
+                    self._index_other_nodes(gpu, self.records.pop(gpu).other_nodes, {})
+                return name, node.gpus
         return None
 
-    def _node(self, name: str) -> _Node:
-        return self._nodes.get(name) or self._nodes.setdefault(name, _Node())
+    def _node(self, name: str) -> NodeState:
+        return self._nodes.get(name) or self._nodes.setdefault(name, NodeState())
 
-    def _reply(self, name: str) -> Reply:
-        reply = self._batch.replies.setdefault(name, Reply())
-        reply.journal = self._nodes[name].journal if name in self._nodes else ""
-        return reply
+    def _reply(self, name: str, journal: str = "") -> Reply:
+        journal = journal or (self._nodes[name].journal if name in self._nodes else "")
+        return self._batch.replies.setdefault((name, journal), Reply())
+
+    def _index_other_nodes(
+        self, gpu: str, before: Mapping[str, str], now: Mapping[str, str]
+    ) -> None:
+        for name in now:
+            self._reported_elsewhere.setdefault(name, set()).add(gpu)
+        for name in before.keys() - now.keys():
+            self._reported_elsewhere[name].discard(gpu)
+            if not self._reported_elsewhere[name]:
+                del self._reported_elsewhere[name]
 
     def _keep(self, record: GpuState, now: datetime, *, write: bool = True) -> None:
         before = self.records.get(record.gpu)
         self.records[record.gpu] = record
         self._degraded_out.note(record)
+        self._index_other_nodes(
+            record.gpu, before.other_nodes if before else {}, record.other_nodes
+        )
         if write:
             self._batch.records[record.gpu] = record
         if before and before.node and before.node != record.node:
@@ -249,7 +308,7 @@ class FleetHealth:
         if record is not known:
             self._keep(record, now)
 
-    def _write_off_replaced(self, node: _Node, now: datetime) -> None:
+    def _write_off_replaced(self, node: NodeState, now: datetime) -> None:
         """A lost card is no longer missed once a newcomer has taken its slot."""
         records = [self.records[gpu] for gpu in node.gpus]
         for lost in (record for record in records if record.lost):
@@ -262,21 +321,28 @@ class FleetHealth:
         for record in sorted(records, key=lambda r: (not (r.faults or r.hold), r.gpu)):
             self._publish(name, record, now)
         for gpu in (node.published.keys() | node.half_published.keys()) - node.gpus:
-            self._show(name, self.records.get(gpu) or GpuState(gpu=gpu), (), now)
+            if name not in self._uuid_clashes.get(gpu, ()):
+                self._show(name, self.records.get(gpu) or GpuState(gpu=gpu), (), now)
 
     def _publish(
         self, name: str, record: GpuState, now: datetime, cause: tuple[Event, Change] | None = None
     ) -> Groups:
         """Returns what the cause told the devices."""
         node = self._nodes[name]
-        unknown = self._silent if node.session is None else None
+        clashing = self._uuid_clashes.get(record.gpu, set())
+        unknown = uuid_clash(clashing) if clashing else None
+        if node.name_clash:
+            unknown = NAME_CLASH
+        elif node.session is None and not clashing:
+            unknown = self._silent
         if unknown is None and not node.caught_up(record):
             if not (cause or record.faults or record.hold):
                 return ()  # No flicker for the moment that a restart takes.
             unknown = CATCHING_UP
         groups = verdicts.standing(record, unknown, now)
         told = tuple(verdicts.told(record, groups, *cause)) if cause else ()
-        self._show(name, record, groups, now, told)
+        for each in clashing | {name}:
+            self._show(each, record, groups, now, told)
         return told
 
     def _show(
