@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import os
 from contextlib import AsyncExitStack, aclosing
 
 import pytest
@@ -11,6 +12,7 @@ from gpubus.base.errors import UserError
 from gpubus.base.settings import BusSettings
 from gpubus.bus.connection import Bus, connect
 from gpubus.bus.fleet_view import FleetView
+from gpubus.bus.stream_writer import StreamWriter
 from gpubus.protocol import subjects as s
 from gpubus.protocol.health import NodeHealth
 from gpubus.protocol.messages import decode
@@ -224,6 +226,31 @@ async def test_guests_read_replicated_streams_through_any_server(tmp_path, progr
                 await (view := FleetView()).read(bus)
                 assert view.health.keys() == {"n.1"}
                 assert (await bus.jetstream.stream_info("GPUBUS_FLEET")).config.num_replicas == 3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("role", ["operator", "subscriber"])
+async def test_replies_in_the_second_format_get_through(tmp_path, role):
+    if not (program := os.environ.get("NATS_SERVER")):
+        pytest.skip("set NATS_SERVER to a nats-server with the feature flag js_ack_fc_v2")
+    server = SecureNats(tmp_path, program=program)
+    with (server.folder / "nats.conf").open("a") as config:
+        config.write("feature_flags { js_ack_fc_v2: true }\n")
+    large = [(s.HEALTH("n", "g", str(n)), b"%10000d" % n) for n in range(2000)]
+    with server:
+        async with (
+            connect(server.settings("health"), "health") as health,
+            connect(server.settings(role), "reader") as reader,
+        ):
+            await health.create_streams()
+            await StreamWriter(health, s.HEALTH_STREAM).write(large)
+            read = []  # more than the server sends without an answer to its flow control
+            await reader.read(s.HEALTH_STREAM, s.HEALTH(), read.append)
+            assert [(message.subject, message.data) for message in read] == large
+            consumer = await reader.jetstream.pull_subscribe(s.HEALTH(), "d", s.HEALTH_STREAM.name)
+            (message,) = await consumer.fetch(1)
+            assert message.reply.split(".")[4] == s.HEALTH_STREAM.name
+            await message.ack_sync()
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """What the services rely on in the bus."""
 
 import asyncio
+from datetime import UTC, datetime
 
 import pytest
 from nats.aio.client import Client
@@ -13,7 +14,7 @@ from gpubus.bus.connection import connect
 from gpubus.bus.fleet_view import FleetView
 from gpubus.bus.stream_writer import StreamWriter
 from gpubus.protocol import subjects
-from gpubus.protocol.health import NodeHealth
+from gpubus.protocol.health import DeviceGroup, NodeHealth, StoredConfirmation
 from gpubus.protocol.inventory import Inventory
 from tests.rig import eventually
 
@@ -83,6 +84,34 @@ async def test_a_view_outlives_its_stream_without_a_reconnect(settings):
         await bus.create_streams()
         await bus.store(subjects.INVENTORY("a"), Inventory(node="a", gpus=()))
         await eventually(lambda: "a" in view.inventories)
+        following.cancel()
+        await asyncio.wait([following])
+
+
+@pytest.mark.slow
+async def test_a_confirmation_does_not_cover_a_summary_that_the_server_lost(nats, settings):
+    group = DeviceGroup(
+        gpu="g", devices=("d",), state="healthy", action="none", reason="ok", message="",
+        time=datetime.now(UTC),
+    )  # fmt: skip
+
+    async def store(*nodes):
+        await bus.create_streams()
+        for name in nodes:
+            await bus.store(subjects.SUMMARY(name), NodeHealth(node=name, groups=(group,)))
+        await bus.store(subjects.STORED_CONFIRMATION, StoredConfirmation(valid_seconds=600, term=1))
+
+    async with connect(settings, "test") as bus:
+        await store("kept", "lost")
+        view = FleetView()
+        following = asyncio.create_task(view.follow(bus))
+        await eventually(lambda: any(view.healthy_devices("lost")))
+        reconnected = bus.next_reconnect()
+        nats.restart(wipe=True)
+        await eventually(reconnected.is_set)
+        await store("kept")
+        await eventually(lambda: not any(view.healthy_devices("lost")))
+        assert any(view.healthy_devices("kept"))
         following.cancel()
         await asyncio.wait([following])
 
