@@ -60,9 +60,12 @@ async def test_the_examples_run_and_the_document_is_true(secure, gpubus, tmp_pat
         for channel in DOCUMENT["channels"].values():
             tokens = channel["address"].split(".")
             subject = ".".join("*" if token.startswith("{") else token for token in tokens)
-            stream = next(stream for stream in STREAMS if stream.name == channel["x-stream"])
             messages = []
-            await bus.read(stream, subject, messages.append)
+            if name := channel["x-stream"]:
+                (stream,) = (stream for stream in STREAMS if stream.name == name)
+                await bus.read(stream, subject, messages.append)
+            else:
+                messages.append(await (await bus.client.subscribe(subject)).next_msg(timeout=60))
             assert messages
             (message,) = channel["messages"].values()
             schema = message["payload"] | {"components": DOCUMENT["components"]}

@@ -245,7 +245,8 @@ async def test_replies_in_the_second_format_get_through(tmp_path, role):
             await health.create_streams()
             await StreamWriter(health, s.HEALTH_STREAM).write(large)
             read = []  # more than the server sends without an answer to its flow control
-            await reader.read(s.HEALTH_STREAM, s.HEALTH(), read.append)
+            async with asyncio.timeout(60):
+                await reader.read(s.HEALTH_STREAM, s.HEALTH(), read.append)
             assert [(message.subject, message.data) for message in read] == large
             consumer = await reader.jetstream.pull_subscribe(s.HEALTH(), "d", s.HEALTH_STREAM.name)
             (message,) = await consumer.fetch(1)

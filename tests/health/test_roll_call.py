@@ -6,9 +6,7 @@ from tests.health.stepped_fleet import Fleet
 
 
 @pytest.mark.parametrize(("remaining_seconds", "waits_seconds"), [(28, 23), (20, 15), (-600, 10)])
-async def test_a_dead_node_is_unknown_before_a_confirmation(
-    remaining_seconds, waits_seconds
-):
+async def test_a_dead_node_is_unknown_before_a_confirmation(remaining_seconds, waits_seconds):
     fleet = Fleet()
     fleet.start("alive", "GPU-a")
     fleet.agents.remove(fleet.start("dead", "GPU-d"))
