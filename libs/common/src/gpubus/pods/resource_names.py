@@ -12,6 +12,9 @@ from gpubus.model.ascend import Chip
 MIG_PREFIX = "nvidia.com/mig-"
 ASCEND_PREFIX = "huawei.com/"
 PRIORITY_RESOURCE = "nvidia.com/priority"
+SHARE_RESOURCE = "gpubus.dev/share"
+# On a pod of ours that asks for a card only to make it look taken, or needed.
+STAND_IN_LABEL = "gpubus.dev/stand-in"
 
 # Real resources of other plugins that look like slips of the pen.
 _LOOKALIKES = ("nvidia.com/gpu", "nvidia.com/pgpu", "huawei.com/Ascend910", "huawei.com/Ascend310")
@@ -50,6 +53,7 @@ def mig_resource(profile: str) -> str:
 class ResourceNames:
     def __init__(self, settings: ResourceSettings, chips: Mapping[str, Chip]) -> None:
         self.gpu = settings.gpu_resource
+        self.share = SHARE_RESOURCE  # takes the place of `gpu` in a stored share
         self.memory = settings.memory_resource
         self.percentage = settings.memory_percentage_resource
         self.cores = settings.cores_resource
