@@ -12,7 +12,7 @@ import time
 from benchmarks.figures import alternating, judge, p99, run, show
 from benchmarks.workload import CARD_MIB, CARDS_PER_NODE, demanding_pod, fleet
 from gpubus.pods.assignment import Assignment
-from gpubus_allocator.admission.rules import read_supported
+from gpubus_allocator.admission.refusals import read_supported
 from gpubus_allocator.ledger.entries import make_booking, make_candidate
 from gpubus_allocator.placement.place import decide, fit_node
 from tests.allocator.builders import DEFAULTS, NAMES, make_ledger, pod, typed

@@ -11,10 +11,12 @@ kind: KubeSchedulerConfiguration
 leaderElection:
   resourceName: gpubus-scheduler
   resourceNamespace: {{ .Release.Namespace | quote }}
-# A sample of the nodes might hold none with room on a card.
+# For when it refuses the allocator's choice: a sample might hold no other node with room.
 percentageOfNodesToScore: 100
 profiles:
   - schedulerName: gpubus-extended
+    plugins:
+      postFilter: {disabled: [{name: DefaultPreemption}]} # The allocator preempts.
     pluginConfig:
       - name: NodeResourcesFit
         args:
@@ -23,10 +25,7 @@ extenders:
   # It has no managedResources, since MIG's names cannot be listed.
   - urlPrefix: https://gpubus-allocator.{{ .Release.Namespace }}.svc:9444
     filterVerb: filter
-    prioritizeVerb: prioritize
     bindVerb: bind
-    preemptVerb: preempt
-    weight: 1
     nodeCacheCapable: true
     ignorable: false
     httpTimeout: 30s

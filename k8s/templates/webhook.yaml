@@ -29,6 +29,7 @@ webhooks:
       # Limits have been copied to requests by now. The prefixes also catch most misspellings.
       - name: asks-for-an-accelerator
         expression: >-
+          "gpubus.dev/gang" in object.metadata.?labels.orValue({}) ||
           [object.spec.?containers.orValue([]), object.spec.?initContainers.orValue([])].exists(
           group, group.exists(container, container.?resources.?requests.orValue({}).exists(name,
           name in {{ toJson $names }} ||

@@ -5,12 +5,17 @@ import tempfile
 from pathlib import Path
 
 import msgspec
+from msgspec.structs import replace
 
 from gpubus.kube.objects import Pod, ResourceQuota
 from gpubus.model.ascend import load_chips
 from gpubus.simulation.fleet_file import load_fleet
+from gpubus_allocator.admission.refusals import read_supported
+from gpubus_allocator.ledger.entries import make_candidate
 from gpubus_allocator.ledger.ledger import Ledger
-from gpubus_allocator.scheduling.plan import plan_pods
+from gpubus_allocator.placement.budget import Budget, UnfinishedError
+from gpubus_allocator.placement.place import place
+from gpubus_allocator.scheduling.plan import Plan
 from gpubus_allocator.settings import PlacementSettings
 from gpubus_cli.commands.plan import all_healthy
 
@@ -88,11 +93,40 @@ def make_ledger(*nodes, names=NAMES):
 
 
 def set_quota(ledger, manifest):
-    ledger.set_quota(msgspec.convert(manifest, ResourceQuota))
+    made = msgspec.convert(manifest, ResourceQuota)
+    ledger.set_quota(made.key, made)
+
+
+def candidate(manifest):
+    made = typed(manifest)
+    return make_candidate(made, read_supported(made, NAMES))
+
+
+def finished(decide):
+    """What `decide(budget)` gives once it has had all the attempts that it needs."""
+    budget = Budget()
+    while True:
+        try:
+            return decide(budget)
+        except UnfinishedError:
+            assert budget.renew()
+
+
+def feasible(ledger, wanting):
+    """The names of all nodes that could take the candidate."""
+
+    def fits(node):
+        there = replace(wanting, among=node.bit)
+        return finished(lambda budget: place(ledger, there, DEFAULTS.policies, budget))
+
+    return {name for name, node in ledger.nodes.items() if fits(node)}
 
 
 def plan(ledger, *manifests):
-    return list(plan_pods(ledger, map(typed, manifests), DEFAULTS.policies))
+    planning = Plan(ledger, map(typed, manifests), DEFAULTS.policies)
+    for _ in planning.steps():
+        pass
+    return planning.allocations
 
 
 def plan_one(ledger, manifest):
@@ -106,3 +140,9 @@ def statuses(allocations):
 def gpus(allocation, name="app"):
     assert allocation.status == "placed", allocation.message
     return sorted(device.gpu for device in allocation.containers[name])
+
+
+def hard_pod(name, variant=0):
+    """For eight cards of 24,000 MiB: it nearly fills them, in sizes that never add up to a card."""
+    sizes = [6511 + 127 * n + variant for n in range(23)] + [9490 - 23 * variant]
+    return pod(name, *(container(f"c{n}", mib=mib) for n, mib in enumerate(sizes)))

@@ -33,13 +33,14 @@ def tokens(inventory):
 
 def scheduler_config(extender_url, **extender):
     ignored = {"name": "NodeResourcesFit", "args": {"ignoredResources": sorted(NAMES.sizes)}}
-    verbs = {f"{verb}Verb": verb for verb in ("filter", "prioritize", "bind", "preempt")}
+    no_preemption = {"postFilter": {"disabled": [{"name": "DefaultPreemption"}]}}
+    verbs = {f"{verb}Verb": verb for verb in ("filter", "bind")}
     return {
         "percentageOfNodesToScore": 100,
-        "profiles": [{"schedulerName": EXTENDED, "pluginConfig": [ignored]}],
-        "extenders": [
-            {"urlPrefix": extender_url, "weight": 1, "nodeCacheCapable": True} | verbs | extender
+        "profiles": [
+            {"schedulerName": EXTENDED, "plugins": no_preemption, "pluginConfig": [ignored]}
         ],
+        "extenders": [{"urlPrefix": extender_url, "nodeCacheCapable": True} | verbs | extender],
     }
 
 

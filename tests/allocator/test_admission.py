@@ -6,7 +6,7 @@ from gpubus.model.ascend import load_chips
 from gpubus.pods.requests import read_request
 from gpubus.pods.resource_names import RefusedError, ResourceNames, ResourceSettings
 from gpubus_allocator.admission.rules import admit
-from gpubus_allocator.ledger.quotas import Quotas
+from gpubus_allocator.ledger.ledger import Ledger
 from tests.allocator.builders import NAMES, SHORT_NAMES, container, pod, typed
 
 P310, C910 = "huawei.com/Ascend310P", "huawei.com/Ascend910C"
@@ -14,8 +14,8 @@ P310, C910 = "huawei.com/Ascend310P", "huawei.com/Ascend910C"
 
 def admitted(manifest, names=NAMES, fields=()):
     before = typed(manifest)
-    after = admit(before, names, Quotas(names), fields)
-    assert admit(after, names, Quotas(names), fields) == after
+    after = admit(before, Ledger(names, in_cluster=True), fields)
+    assert admit(after, Ledger(names, in_cluster=True), fields) == after
     assert read_request(after, names) == read_request(before, names)
     return after
 
@@ -147,12 +147,25 @@ def test_a_setting_is_never_ignored(annotations, words):
 def test_other_refusals():
     privileged = container("helper") | {"securityContext": {"privileged": True}}
     unlimited = container(mib=100) | {"env": [{"name": "CUDA_DISABLE_CONTROL", "value": "true"}]}
-    gang = {"scheduling.x-k8s.io/pod-group": "g"}
     assert refusal(pod("p", container(gpu=1), privileged)).reason == "privileged"
     assert refusal(pod("p", spec={"containers": []})).reason == "no_containers"
     assert "at most 64" in str(refusal(pod("p", *(container(f"c{n}", mib=1) for n in range(65)))))
     assert refusal(pod("p", unlimited)).reason == "unsupported"
-    assert refusal(pod("p", gpu=1, labels=gang)).reason == "unsupported"
+
+
+@pytest.mark.parametrize(
+    ("labels", "annotations", "words"),
+    [
+        ({"gpubus.dev/gang": "g"}, {}, "gpubus.dev/gang-size is missing"),
+        ({"gpubus.dev/gang": "g"}, {"gpubus.dev/gang-size": "four"}, "is 'four'; with the label"),
+        ({"gpubus.dev/gang": "g"}, {"gpubus.dev/gang-size": "0"}, "from 1 to 10000"),
+        ({}, {"gpubus.dev/gang-size": "4"}, "needs the label gpubus.dev/gang"),
+        ({}, {"gpubus.dev/gang": "g"}, "give it as a label"),
+        ({}, {"gpubus.dev/requires-topology": "rack"}, "did you mean gpubus.dev/require-topology?"),
+    ],
+)
+def test_a_gang_that_is_half_declared_is_refused(labels, annotations, words):
+    assert words in str(refusal(pod("p", gpu=1, labels=labels, annotations=annotations)))
 
 
 @pytest.mark.parametrize(
@@ -186,16 +199,16 @@ PREFERRED = "preferredDuringSchedulingIgnoredDuringExecution"
         ({"volumes": [{"name": "v", "projected": {}}, {"name": "w", "emptyDir": {}}]}, "gpubus"),
         ({"priority": 5, "preemptionPolicy": "Never"}, "gpubus"),
         ({"priority": -5, "priorityClassName": "low"}, "gpubus"),
-        ({"priority": 5}, "gpubus-extended"),
+        ({"priority": 5}, "gpubus"),
         ({"schedulerName": "gpubus-extended"}, "gpubus-extended"),
         ({"schedulerName": "gpubus", "resourceClaims": [{"name": "c"}]}, "gpubus-extended"),
         ({"volumes": [{"name": "v", "persistentVolumeClaim": {}}]}, "gpubus-extended"),
         ({"volumes": [{"name": "v", "ephemeral": {}}]}, "gpubus-extended"),
-        ({"affinity": {"podAntiAffinity": {REQUIRED: [TERM]}}}, "gpubus-extended"),
-        ({"affinity": {"podAffinity": {REQUIRED: [TERM]}}}, "gpubus-extended"),
-        ({"affinity": {"nodeAffinity": {PREFERRED: [{}]}}}, "gpubus-extended"),
-        ({"topologySpreadConstraints": [{}]}, "gpubus-extended"),
-        ({"initContainers": [container("i") | {"ports": [{"hostPort": 80}]}]}, "gpubus-extended"),
+        ({"affinity": {"podAntiAffinity": {REQUIRED: [TERM]}}}, "gpubus"),
+        ({"affinity": {"podAffinity": {REQUIRED: [TERM]}}}, "gpubus"),
+        ({"affinity": {"nodeAffinity": {PREFERRED: [{}]}}}, "gpubus"),
+        ({"topologySpreadConstraints": [{}]}, "gpubus"),
+        ({"initContainers": [container("i") | {"ports": [{"hostPort": 80}]}]}, "gpubus"),
         ({"aFieldFromTheFuture": {}}, "gpubus-extended"),
     ],
 )

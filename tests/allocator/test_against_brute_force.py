@@ -5,19 +5,15 @@ from itertools import combinations, product
 
 import pytest
 
-from gpubus_allocator.admission.rules import read_supported
-from gpubus_allocator.ledger.entries import make_candidate
-from gpubus_allocator.placement.place import feasible
 from tests.allocator.builders import (
-    DEFAULTS,
-    NAMES,
+    candidate,
     card,
     container,
+    feasible,
     make_ledger,
     node,
     plan_one,
     pod,
-    typed,
 )
 
 
@@ -135,9 +131,7 @@ def test_placed_exactly_when_some_arrangement_fits(seed):
                 for one in arrangements(asks, cards, same_numa)
             )
         }
-        candidate = make_candidate(typed(made), read_supported(typed(made), NAMES))
-        found = ledger.members.within(feasible(ledger, candidate, DEFAULTS.policies))
-        assert {one.name for one in found} == possible
+        assert feasible(ledger, candidate(made)) == possible
 
         result = plan_one(ledger, made)
         outcomes.add(result.status)

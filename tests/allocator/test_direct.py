@@ -124,13 +124,13 @@ def test_gates_cordons_tokens_and_quotas_hold_pods_until_they_lift(site):
 def test_pods_that_bypassed_admission_wait_with_its_reason(site):
     site.start(node("n", {"model": "Ascend310P"}, card()))
     too_large = {"huawei.com/Ascend310P": 1, "huawei.com/Ascend310P-memory": 24577}
-    ported = container(gpu=1) | {"ports": [{"containerPort": 80, "hostPort": 80}]}
-    site.create(pod("large", container("app", too_large)), pod("ported", ported))
+    disk = {"volumes": [{"name": "v", "gcePersistentDisk": {"pdName": "d"}}]}
+    site.create(pod("large", container("app", too_large)), pod("disk", gpu=1, spec=disk))
     site.create(pod("absurd", gpu=1, cpu="1e1000"), pod("urgent", gpu=1, spec=site.priority()))
     site.waits("absurd", "too little cpu")
     site.placed("urgent")
     site.waits("large", "use at most 24576 MiB")
-    site.waits("ported", "uses a host port, so it needs schedulerName: gpubus-extended")
+    site.waits("disk", "attached for it, so it needs schedulerName: gpubus-extended")
 
 
 def test_room_made_for_a_nominated_pod_is_left_to_it(site):

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from gpubus.model.ascend import load_chips
 from gpubus.pods.resource_names import ResourceNames, ResourceSettings
-from gpubus_allocator.placement import card_search
+from gpubus_allocator.placement import budget
 from gpubus_cli.commands.plan import all_healthy
 from tests.allocator.builders import (
     card,
@@ -126,7 +126,8 @@ def test_greedy_order_leaves_nobody_pending():
 
 
 def test_a_pod_beyond_the_search_gets_its_own_reason(monkeypatch):
-    monkeypatch.setattr(card_search, "MAX_STEPS", 3)
+    monkeypatch.setattr(budget, "ATTEMPT_UNITS", 30)
+    monkeypatch.setattr(budget, "SEARCH_UNITS", 100)
     manifest = pod("p", *(container(f"c{n}", mib=1000) for n in range(4)))
     assert plan_one(one_card(), manifest).reason == "search_limit"
 

@@ -67,5 +67,5 @@ def test_the_forms_that_hami_leaves(text, expected):
         None,
         NAMES,
     )
-    given = {name: "".join(one.gpu for one in some) for name, some in found.assignment.items()}
+    given = {name: "".join(one.gpu for one in some) for name, some in found.devices.items()}
     assert (given, bool(found.unreadable)) == (expected or {}, expected is None)

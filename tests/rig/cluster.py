@@ -24,6 +24,7 @@ _WIPED_KINDS = [
     *("Deployment", "ReplicaSet", "DaemonSet", "Job", "Pod", "Node", "ResourceQuota"),
     *("LimitRange", "PodDisruptionBudget", "PriorityClass", "Lease", "Secret"),
     *("ResourceClaim", "ResourceClaimTemplate", "ResourceSlice", "DeviceClass", "Event"),
+    *("PersistentVolumeClaim", "PersistentVolume", "StorageClass", "CSINode", "VolumeAttachment"),
 ]
 _BUILT_IN = ("system-", "apiserver-")
 

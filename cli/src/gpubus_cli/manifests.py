@@ -14,7 +14,18 @@ from gpubus.base.errors import UserError, suggest
 from gpubus.base.settings import about
 from gpubus.base.validation import check_spelling, convert
 from gpubus.base.yaml_files import read_documents
-from gpubus.kube.objects import Metadata, Object, Part, Pod, ResourceQuota
+from gpubus.kube import storage
+from gpubus.kube.objects import (
+    Metadata,
+    Object,
+    OwnerReference,
+    Part,
+    Pod,
+    PodDisruptionBudget,
+    PriorityClass,
+    ResourceQuota,
+)
+from gpubus_allocator.ledger.gangs import Declaration
 from gpubus_cli.output.render import note, with_progress
 
 T = TypeVar("T")
@@ -24,7 +35,20 @@ MAX_PODS = 500_000
 ManifestFiles = Annotated[tuple[Path, ...], about("Manifests.", positional="PODS")]
 
 _WORKLOADS = ("Deployment", "StatefulSet", "ReplicaSet", "ReplicationController", "Job")
-_KINDS = ("Pod", "ResourceQuota", "List", *_WORKLOADS)
+_NAMESPACED: dict[str, type[Object]] = {
+    "ResourceQuota": ResourceQuota,
+    "PodDisruptionBudget": PodDisruptionBudget,
+    "PersistentVolumeClaim": storage.PersistentVolumeClaim,
+    "PodGroup": Declaration,
+}
+_OTHERS = _NAMESPACED | {
+    "Namespace": Object,
+    "PriorityClass": PriorityClass,
+    "PersistentVolume": storage.PersistentVolume,
+    "StorageClass": storage.StorageClass,
+    "CSINode": storage.CsiNode,
+}
+_KINDS = ("Pod", "ResourceQuota", "PriorityClass", "List", *_WORKLOADS)
 _KIND = re.compile(r"[A-Za-z][A-Za-z0-9-]*")
 _NAME = re.compile(r"[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?")
 _Count = Annotated[int, Meta(ge=0, le=MAX_PODS)]
@@ -42,9 +66,17 @@ class _Workload(Object, frozen=True, kw_only=True):
     spec: _WorkloadSpec
 
 
+class Other(Struct, frozen=True):
+    """An object that bears on where pods go."""
+
+    kind: str
+    api_group: str
+    object: Object
+
+
 class Manifests(Struct):
     pods: list[Pod] = []
-    quotas: list[ResourceQuota] = []
+    others: list[Other] = []
 
 
 def read_manifests(paths: Iterable[Path]) -> Manifests:
@@ -73,9 +105,12 @@ def read_manifests(paths: Iterable[Path]) -> Manifests:
                 raise UserError(f"{place}: the {kind} needs a metadata.name")
             if workload.metadata.uid not in owners:
                 found.pods += (_named(pod, place, 0) for pod in _replicas(kind, workload))
-        elif kind == "ResourceQuota":
-            quota = _read(document, ResourceQuota, place)
-            found.quotas.append(replace(quota, metadata=_identified(quota.metadata)))
+        elif kind in _OTHERS:
+            other = _read(document, _OTHERS[kind], place)
+            if kind in _NAMESPACED:
+                other = replace(other, metadata=_identified(other.metadata))
+            api_group = str(document.get("apiVersion", "")).rpartition("/")[0]
+            found.others.append(Other(kind, api_group, other))
         elif (hint := suggest(kind, _KINDS, likeness=0.85)) or not _KIND.fullmatch(kind):
             raise UserError(f"{place}: no kind is named {kind!r}{hint}")
         else:
@@ -83,6 +118,9 @@ def read_manifests(paths: Iterable[Path]) -> Manifests:
         if len(found.pods) > MAX_PODS:
             raise UserError(f"{place}: over the limit of {MAX_PODS} pods")
     _check_unique(found.pods)
+    objects_found = (one.object for one in found.others)
+    if classes := {one.key: one for one in objects_found if isinstance(one, PriorityClass)}:
+        found.pods = [replace(pod, spec=pod.spec.with_priority(classes)) for pod in found.pods]
     if skipped:
         note("skipped " + ", ".join(f"{count} {kind}" for kind, count in skipped.items()))
     return found
@@ -124,10 +162,15 @@ def _replicas(kind: str, workload: _Workload) -> Iterator[Pod]:
         wanted = spec.parallelism if spec.completions is None else spec.completions
         count = 0 if spec.suspend else min(spec.parallelism, wanted)
     name = owner.name or owner.generate_name.rstrip("-")
+    uid = _identified(replace(owner, name=f"{kind}/{name}")).uid
+    made_by = OwnerReference(
+        kind="ReplicaSet" if kind == "Deployment" else kind, uid=uid, controller=True
+    )
+    template = replace(
+        spec.template.metadata, namespace=owner.namespace, owner_references=(made_by,)
+    )
     for ordinal in range(count):
-        metadata = replace(
-            spec.template.metadata, name=f"{name}-{ordinal}", namespace=owner.namespace
-        )
+        metadata = replace(template, name=f"{name}-{ordinal}")
         yield replace(spec.template, metadata=metadata)
 
 

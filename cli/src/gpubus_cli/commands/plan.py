@@ -1,7 +1,7 @@
 """`gpubus plan`."""
 
 import gc
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Annotated, Any
@@ -14,12 +14,15 @@ from gpubus.protocol.allocator import MAX_LIVE_PLAN_PODS, WHO, Allocations, Subm
 from gpubus.protocol.health import DeviceGroup, NodeHealth
 from gpubus.protocol.inventory import Inventory
 from gpubus.simulation.fleet_file import load_fleet
+from gpubus_allocator.ledger.gangs import Declaration
 from gpubus_allocator.ledger.ledger import Ledger
-from gpubus_allocator.scheduling.plan import plan_pods
+from gpubus_allocator.scheduling.plan import Plan
 from gpubus_allocator.settings import PlacementSettings
-from gpubus_cli.manifests import ManifestFiles, Manifests, read_manifests
+from gpubus_cli.manifests import ManifestFiles, Manifests, Other, read_manifests
 from gpubus_cli.output.allocations import print_allocations
 from gpubus_cli.output.render import note, with_progress
+
+NAMESPACE_NAME_LABEL = "kubernetes.io/metadata.name"
 
 
 class PlanSettings(Settings, frozen=True, kw_only=True):
@@ -34,7 +37,8 @@ def plan(options: PlanSettings) -> Coroutine[Any, Any, None] | None:
     """Admit and place pods in file order, booking nothing: on a fleet file, or on the live fleet.
 
     PODS are YAML or JSON files, or - for standard input. They may hold Pods, Deployments,
-    StatefulSets, Jobs, ResourceQuotas and Lists. The exit status is 0 whenever they can be read.
+    StatefulSets, Jobs and Lists, and the quotas, priority classes, volumes and PodGroups that these
+    use. The exit status is 0 whenever they can be read.
     """
     gc.disable()  # a short run that only builds; collections would take a third of it
     if options.fleet is None:
@@ -44,11 +48,14 @@ def plan(options: PlanSettings) -> Coroutine[Any, Any, None] | None:
         ledger.set_inventory(inventory)
         ledger.set_health(all_healthy(inventory))
     manifests = read_manifests(options.manifests)
-    for quota in manifests.quotas:
-        ledger.set_quota(quota)
-    allocations = plan_pods(ledger, manifests.pods, options.placement.policies)
-    done = list(with_progress(allocations, "Placing pods", len(manifests.pods)))
-    print_allocations(done, options.output)
+    for namespace in {pod.metadata.namespace for pod in manifests.pods}:
+        ledger.set_namespace(namespace, {NAMESPACE_NAME_LABEL: namespace})
+    for item in manifests.others:
+        describe(ledger, item)
+    planning = Plan(ledger, manifests.pods, options.placement.policies)
+    for _ in with_progress(planning.steps(), "Placing pods", len(manifests.pods)):
+        pass
+    print_allocations(planning.allocations, options.output)
     return None
 
 
@@ -62,12 +69,31 @@ async def _plan_live(options: PlanSettings, manifests: Manifests) -> None:
         )
     if options.placement != PlacementSettings():
         note("The allocator's own policies and resource names apply; yours need --fleet.")
-    for quota in manifests.quotas:
-        note(f"skipped ResourceQuota {quota.metadata.name}: the cluster's own quotas apply")
+    for item in manifests.others:
+        if item.kind != "PriorityClass":
+            note(f"skipped {item.kind} {item.object.metadata.name}: the cluster's own apply")
     async with connect(options.bus, "plan") as bus:
         pods = Submission(pods=tuple(manifests.pods))
         answer = await bus.ask(subjects.PLAN(), pods, Allocations, WHO)
     print_allocations(answer.pods, options.output)
+
+
+def describe(ledger: Ledger, item: Other) -> None:
+    setters: dict[str, Callable[[str, Any], None]] = {
+        "ResourceQuota": ledger.set_quota,
+        "PodDisruptionBudget": ledger.set_budget,
+        "PersistentVolumeClaim": ledger.set_claim,
+        "PersistentVolume": ledger.set_volume,
+        "StorageClass": ledger.set_storage_class,
+        "CSINode": ledger.set_attach_limits,
+    }
+    found, own = item.object, item.object.metadata
+    if isinstance(found, Declaration):
+        ledger.set_declaration((item.api_group, own.namespace, own.name), found)
+    elif item.kind == "Namespace":
+        ledger.set_namespace(own.name, own.labels | {NAMESPACE_NAME_LABEL: own.name})
+    elif item.kind in setters:
+        setters[item.kind](found.key, found)
 
 
 def all_healthy(inventory: Inventory) -> NodeHealth:

@@ -41,8 +41,9 @@ def submit(options: SubmitSettings) -> Coroutine[Any, Any, None]:
     """
     # Before the event loop, which would hold back Ctrl-C while standard input is read.
     manifests = read_manifests(options.manifests)
-    for quota in manifests.quotas:
-        note(f"skipped ResourceQuota {quota.metadata.name}: quotas need a cluster, or `plan`")
+    for item in manifests.others:
+        if item.kind != "PriorityClass":
+            note(f"skipped {item.kind} {item.object.metadata.name}: it needs a cluster, or `plan`")
 
     async def send() -> None:
         async with connect(options.bus, "submit") as bus:

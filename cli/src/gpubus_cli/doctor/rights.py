@@ -26,6 +26,13 @@ _LEASES, _DRA = "coordination.k8s.io", "resource.k8s.io"
 RIGHTS = {
     "gpubus-allocator": (
         *_each("list watch", "pods nodes namespaces resourcequotas"),
+        *_each("list watch", "persistentvolumeclaims persistentvolumes"),
+        *_each("list watch", "storageclasses csinodes volumeattachments", "storage.k8s.io"),
+        *_each("list watch", "poddisruptionbudgets", "policy"),
+        *_each("list watch", "priorityclasses podgroups", "scheduling.k8s.io"),
+        *_each("list watch", "podgroups", "scheduling.x-k8s.io"),
+        *_each("list watch", "podgroups", "scheduling.volcano.sh"),
+        *_each("list watch", "leaderworkersets", "leaderworkerset.x-k8s.io"),
         *_each("patch", "pods pods/status nodes/status"),
         *_each("create", "pods/binding pods/eviction events"),
         Right("create", "leases", _LEASES, own_namespace=True),

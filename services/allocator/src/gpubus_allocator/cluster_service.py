@@ -1,5 +1,6 @@
 """The allocator in a cluster. Every replica keeps a ledger and admits pods; the leader decides."""
 
+import asyncio
 import time
 from contextlib import AsyncExitStack
 
@@ -22,7 +23,8 @@ from gpubus_allocator.bus.announcer import Announcer
 from gpubus_allocator.bus.fleet_feed import fleet_view
 from gpubus_allocator.cluster.extender import Extender
 from gpubus_allocator.cluster.failover import as_leader, on_the_leader
-from gpubus_allocator.cluster.pod_store import ClusterPods, ClusterWatches
+from gpubus_allocator.cluster.pod_store import ClusterPods
+from gpubus_allocator.cluster.watches import ClusterWatches
 from gpubus_allocator.faults.conditions import NodeConditions, PodWarnings
 from gpubus_allocator.faults.eviction import Evictor
 from gpubus_allocator.http.server import Handler, serve
@@ -30,12 +32,17 @@ from gpubus_allocator.http.tls import Credentials
 from gpubus_allocator.ledger.ledger import Ledger
 from gpubus_allocator.metrics import ADMISSION_SECONDS
 from gpubus_allocator.queries.handlers import QueryHandlers
-from gpubus_allocator.scheduling.engine import Engine
+from gpubus_allocator.scheduling.loop import SchedulerLoop
+from gpubus_allocator.scheduling.scheduler import Scheduler
 from gpubus_allocator.settings import AllocatorSettings
 
 log = structlog.get_logger()
 
 LEASE = "gpubus-allocator"
+
+_CHECK_SECONDS = 0.5
+_CUT_OFF_CHECKS = 4
+_OFFER_AGAIN_SECONDS = 10.0
 
 
 class ClusterService:
@@ -44,29 +51,25 @@ class ClusterService:
     def __init__(self, settings: AllocatorSettings, ledger: Ledger, kube: Kube) -> None:
         self._settings = settings
         self._announcer, self._notices, self._urgent = Announcer(), StatusWriter(), StatusWriter()
-        pods = ClusterPods(kube, self._notices, self._announcer)
-        self.engine = engine = Engine(
-            ledger, pods, settings.placement.policies, settings.starvation_seconds
-        )
-        self._watches = ClusterWatches(kube, engine)
-        self._warnings = PodWarnings(engine, pods)
-        conditions = NodeConditions(kube, engine, self._urgent)
+        self.scheduler = Scheduler(ledger, settings.placement.policies, settings.starvation_seconds)
+        pods = ClusterPods(kube, self._notices, self._announcer, self.scheduler.states.pods)
+        self._loop = loop = SchedulerLoop(self.scheduler, pods, self._may_decide)
+        self._warnings = PodWarnings(self.scheduler, pods)
+        conditions = NodeConditions(kube, ledger, self._urgent)
+        self._watches = ClusterWatches(kube, loop, conditions.observe)
         self._evictor = Evictor(
-            kube,
-            engine,
+            self.scheduler,
             pods,
             running_too=settings.evict_running,
             breaker_percent=settings.eviction_breaker_percent,
         )
         self._view = fleet_view(
-            engine, conditions.update, self._warnings.update, self._evictor.update
+            loop, conditions.update, self._warnings.update, self._evictor.update
         )
         lock = LeaseLock(kube, settings.lease_namespace or own_namespace(), LEASE)
         self._election = Election(lock, self._extender_url())
         self._ready = False
-        pods.latest, engine.in_sync = engine.pods, self._may_decide
-        engine.observers.append(self._evictor.observe)
-        self._watches.node_observers.append(conditions.observe)
+        loop.observers.append(self._evictor.observe)
 
     def not_ready(self) -> str | None:
         """Once ready, always: an outage of the bus must not take the webhook away."""
@@ -90,18 +93,29 @@ class ClusterService:
             await watch.synced.wait()
         self._ready = True
         log.info("ready", pods_from="cluster")
-        await self._election.run(self._lead)
+        await self._election.run(self._lead, is_fit=lambda: self._view.following)
 
     async def _lead(self, term: Term) -> None:
-        engine = self.engine
-        async with as_leader(term, engine, self._watches.pods):
-            await together(
-                engine.run(),
+        async with as_leader(term, self._loop, self._watches.pods):
+            work = together(
+                self._loop.run(),
                 self._speak(),
                 self._urgent.run(),
-                self._notices.run(after=engine.keeping_up),
+                self._notices.run(after=self._loop.keeping_up),
                 self._evictor.run(),
             )
+            await first_of(work, self._until_cut_off())
+
+    async def _until_cut_off(self) -> None:
+        """A standby may still reach the bus. If none takes over, we lead again, to say why pods
+        wait, and make the offer anew now and then."""
+        if not self._view.following:
+            await asyncio.sleep(_OFFER_AGAIN_SECONDS)
+        checks_failed = 0
+        while checks_failed < _CUT_OFF_CHECKS:
+            await asyncio.sleep(_CHECK_SECONDS)
+            checks_failed = 0 if self._view.following else checks_failed + 1
+        log.warning("offering the lead to a standby", cause="cut off from the bus")
 
     async def _speak(self) -> None:
         """On a connection of its own, so that all its subscriptions end with the term."""
@@ -111,7 +125,7 @@ class ClusterService:
             connect(self._settings.bus, "allocator", wait=True) as bus,
             bus.listen(subjects.HISTORY(), Judgement, self._warnings.judge),
         ):
-            await QueryHandlers(self.engine).serve(bus)
+            await QueryHandlers(self.scheduler).serve(bus)
             for subject in (subjects.SUBMIT, subjects.RELEASE):
                 await bus.answer(subject(), Message, _refuse_local_pods)
             log.info("deciding")
@@ -136,7 +150,7 @@ class ClusterService:
             )
             session = await stack.enter_async_context(aiohttp.ClientSession())
             routes = {}
-            for path, handler in Extender(self.engine).routes().items():
+            for path, handler in Extender(self._loop).routes().items():
                 routes[f"/leader{path}"] = handler
                 routes[path] = on_the_leader(path, handler, self._election, session, peers)
             await stack.enter_async_context(
@@ -145,7 +159,7 @@ class ClusterService:
 
     async def _mutate(self, body: bytes) -> object:
         began = time.perf_counter()
-        response = review(self.engine.ledger, body)
+        response = review(self.scheduler.ledger, body)
         ADMISSION_SECONDS.observe(time.perf_counter() - began)
         return response
 

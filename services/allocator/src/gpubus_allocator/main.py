@@ -21,7 +21,7 @@ from gpubus_allocator.cluster_service import ClusterService
 from gpubus_allocator.ledger.ledger import Ledger
 from gpubus_allocator.metrics import LedgerMetrics
 from gpubus_allocator.queries.handlers import QueryHandlers
-from gpubus_allocator.scheduling.engine import Engine
+from gpubus_allocator.scheduling.scheduler import Scheduler
 from gpubus_allocator.settings import AllocatorSettings
 from gpubus_allocator.standalone.pod_store import StandalonePods
 
@@ -42,7 +42,7 @@ async def run(settings: AllocatorSettings) -> None:
         return
     async with connect_kube(settings.kubeconfig) as kube:
         service = ClusterService(settings, ledger, kube)
-        _export_metrics(service.engine)
+        _export_metrics(service.scheduler)
         async with monitored(settings.monitoring, service.not_ready):
             await service.run()
 
@@ -53,22 +53,21 @@ async def _without_cluster(settings: AllocatorSettings, ledger: Ledger) -> None:
         await stack.enter_async_context(monitored(settings.monitoring, lambda: not_ready))
         bus = await stack.enter_async_context(connect(settings.bus, "allocator", wait=True))
         announcer = Announcer()
-        pods = StandalonePods(bus, announcer)
-        engine = Engine(ledger, pods, settings.placement.policies, settings.starvation_seconds)
-        pods.engine = engine
-        _export_metrics(engine)
-        view = fleet_view(engine)
+        scheduler = Scheduler(ledger, settings.placement.policies, settings.starvation_seconds)
+        pods = StandalonePods(bus, announcer, scheduler)
+        _export_metrics(scheduler)
+        view = fleet_view(pods.loop)
 
         async def decide() -> None:
             nonlocal not_ready
             await view.caught_up.wait()
             await _refuse_a_rival(bus)
             await pods.load()
-            await QueryHandlers(engine).serve(bus)
+            await QueryHandlers(scheduler).serve(bus)
             await bus.round_trip()  # so that the server knows of our subscriptions
             not_ready = None
             log.info("ready", pods_from="bus")
-            await together(engine.run(), announcer.run(bus), pods.run())
+            await together(pods.loop.run(), announcer.run(bus), pods.run())
 
         await together(view.follow(bus), decide())
 
@@ -83,5 +82,8 @@ async def _refuse_a_rival(bus: Bus) -> None:
         raise UserError("another allocator is already running on this bus")
 
 
-def _export_metrics(engine: Engine) -> None:
-    REGISTRY.register(LedgerMetrics(engine.ledger, engine.waiting, lambda: engine.deciding))
+def _export_metrics(scheduler: Scheduler) -> None:
+    def reasons() -> list[str]:
+        return [why.reason for _, why in scheduler.states.waiting()]
+
+    REGISTRY.register(LedgerMetrics(scheduler.ledger, reasons, lambda: scheduler.leading))

@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter as Tally
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from datetime import datetime
 
 from prometheus_client import Counter, Gauge, Histogram
@@ -12,7 +12,6 @@ from prometheus_client.registry import Collector
 from gpubus.base.quantities import MIB
 from gpubus.kube.objects import Pod
 from gpubus_allocator.ledger.ledger import Ledger
-from gpubus_allocator.placement.wait_reasons import Waiting
 
 _FAST = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.05, 0.25)
 
@@ -26,6 +25,7 @@ WAIT_SECONDS = Histogram(
 WRITE_FAILURES = Counter("gpubus_write_failures", "Assignments that failed.", ["outcome"])
 BAD_REQUESTS = Counter("gpubus_bad_requests", "Unreadable webhook and extender requests.")
 EVICTIONS = Counter("gpubus_evictions", "Pods evicted from failed devices.")
+PREEMPTIONS = Counter("gpubus_preemptions", "Pods evicted for the sake of others.", ["reason"])
 BREAKER_OPEN = Gauge("gpubus_eviction_breaker_open", "1 while too many GPUs are down to evict.")
 
 
@@ -38,10 +38,10 @@ class LedgerMetrics(Collector):
     """Only the leader reports the ledger, so that sums over replicas are right."""
 
     def __init__(
-        self, ledger: Ledger, waiting: Mapping[str, Waiting], leading: Callable[[], bool]
+        self, ledger: Ledger, reasons: Callable[[], Iterable[str]], leading: Callable[[], bool]
     ) -> None:
         self._ledger = ledger
-        self._waiting = waiting
+        self._reasons = reasons
         self._leading = leading
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
@@ -51,21 +51,23 @@ class LedgerMetrics(Collector):
             return
         yield from self._cards()
         waiting = GaugeMetricFamily("gpubus_waiting_pods", "Pods that wait.", labels=["reason"])
-        for reason, count in Tally(one.reason for one in list(self._waiting.values())).items():
+        for reason, count in Tally(self._reasons()).items():
             waiting.add_metric([reason], count)
         yield waiting
-        held = GaugeMetricFamily(
+        booked = GaugeMetricFamily(
             "gpubus_pod_card_memory_bytes",
             "The memory that a pod has booked on a GPU.",
             labels=["pod_namespace", "pod_name", "node", "uuid"],
         )
         for booking in list(self._ledger.bookings.values()):
             by_gpu: Tally[str] = Tally()
-            for claim in booking.claims.values():
-                by_gpu[claim.gpu] += claim.memory_mib
+            for use in booking.uses.values():
+                by_gpu[use.gpu] += use.memory_mib
             for gpu, memory_mib in by_gpu.items():
-                held.add_metric([*booking.pod.split("/"), booking.node, gpu], memory_mib * MIB)
-        yield held
+                booked.add_metric(
+                    [*booking.pod.key.split("/"), booking.node, gpu], memory_mib * MIB
+                )
+        yield booked
 
     def _cards(self) -> Iterator[GaugeMetricFamily]:
         families = [
@@ -79,12 +81,14 @@ class LedgerMetrics(Collector):
         ]
         for node in list(self._ledger.nodes.values()):
             by_gpu: dict[tuple[str, str], list[int]] = {}
+            uses = [item for one in list(node.bookings.values()) for item in one.uses.items()]
             for card in node.cards:
                 sums = by_gpu.setdefault((card.gpu.uuid, card.gpu.model), [0, 0, 0, 0])
-                sums[0] += card.memory_mib * MIB
-                sums[1] += (card.memory_mib - card.free_mib) * MIB
+                here = [use for uuid, use in uses if uuid == card.uuid]
+                sums[0] += card.total_mib * MIB
+                sums[1] += sum(use.memory_mib for use in here) * MIB
                 sums[2] += card.cores
-                sums[3] += card.cores - card.free_cores
+                sums[3] += sum(use.cores for use in here)
             for labels, sums in by_gpu.items():
                 for family, value in zip(families, sums, strict=True):
                     family.add_metric([node.name, *labels], value)

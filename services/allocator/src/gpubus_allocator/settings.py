@@ -10,6 +10,7 @@ from gpubus.model.ascend import load_chips
 from gpubus.pods.preferences import Policy
 from gpubus.pods.resource_names import ResourceNames, ResourceSettings
 from gpubus_allocator.placement.place import Policies
+from gpubus_allocator.placement.topology import WELL_KNOWN_LABELS
 
 
 class PlacementSettings(Settings, frozen=True, kw_only=True):
@@ -19,12 +20,18 @@ class PlacementSettings(Settings, frozen=True, kw_only=True):
         "binpack"
     )
     card_policy: Annotated[Policy, about("How to pick cards for pods that do not say.")] = "binpack"
+    preemption: Annotated[bool, about("Evict pods of lower priority to make room.")] = True
+    topology_labels: Annotated[
+        tuple[str, ...],
+        about("A node label whose value a gang's nodes should share, besides the well-known ones."),
+    ] = ()
     resources: ResourceSettings = ResourceSettings()
     ascend_chips: AscendChips = None
 
     @property
     def policies(self) -> Policies:
-        return Policies(self.node_policy, self.card_policy)
+        labels = (*self.topology_labels, *WELL_KNOWN_LABELS)
+        return Policies(self.node_policy, self.card_policy, self.preemption, labels)
 
     def names(self) -> ResourceNames:
         return ResourceNames(self.resources, load_chips(self.ascend_chips))
@@ -38,7 +45,7 @@ class AllocatorSettings(Settings, frozen=True, kw_only=True):
     ] = None
     placement: PlacementSettings = PlacementSettings()
     starvation_seconds: Annotated[
-        float, about("How long a pod waits before a node is drained for it.", ge=0)
+        float, about("How long a pod waits before cards are reserved for it.", ge=0)
     ] = 30.0
     monitoring: MonitoringSettings = MonitoringSettings()
     webhook_port: Annotated[Port | None, about("Serve the admission webhook on this port.")] = None

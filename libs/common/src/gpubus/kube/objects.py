@@ -1,8 +1,10 @@
 """The parts of Kubernetes objects that gpubus reads. Unlisted fields are skipped unparsed."""
 
+from collections.abc import Mapping
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, field
+from msgspec.structs import replace
 
 
 class Part(Struct, frozen=True, kw_only=True, rename="camel", omit_defaults=True, gc=False):
@@ -11,6 +13,7 @@ class Part(Struct, frozen=True, kw_only=True, rename="camel", omit_defaults=True
 
 class OwnerReference(Part, frozen=True):
     kind: str = ""
+    uid: str = ""
     controller: bool = False
 
 
@@ -20,15 +23,30 @@ class Metadata(Part, frozen=True):
     namespace: str = ""
     uid: str = ""
     resource_version: str = ""
+    generation: int = 0
     creation_timestamp: str | None = None  # RFC 3339 in UTC, so it sorts as text
     deletion_timestamp: str | None = None
     labels: dict[str, str] = {}
     annotations: dict[str, str] = {}
     owner_references: tuple[OwnerReference, ...] = ()
 
+    @property
+    def controller(self) -> OwnerReference | None:
+        """The object that would replace this one. A Node only mirrors kubelet's static pods."""
+        for owner in self.owner_references:
+            if owner.controller and owner.kind != "Node":
+                return owner
+        return None
+
 
 class Object(Part, frozen=True):
     metadata: Metadata = Metadata()
+
+    @property
+    def key(self) -> str:
+        """namespace/name, or the name of an object that has no namespace."""
+        own = self.metadata
+        return f"{own.namespace}/{own.name}" if own.namespace else own.name
 
 
 class Requirement(Part, frozen=True):
@@ -56,6 +74,29 @@ class PodAffinityTerm(Part, frozen=True):
     label_selector: LabelSelector | None = None
     namespaces: tuple[str, ...] = ()
     namespace_selector: LabelSelector | None = None
+    match_label_keys: tuple[str, ...] = ()
+    mismatch_label_keys: tuple[str, ...] = ()
+
+
+class PreferredPodTerm(Part, frozen=True):
+    weight: int = 0
+    pod_affinity_term: PodAffinityTerm = PodAffinityTerm()
+
+
+class PreferredNodeTerm(Part, frozen=True):
+    weight: int = 0
+    preference: NodeSelectorTerm = NodeSelectorTerm()
+
+
+class SpreadConstraint(Part, frozen=True):
+    max_skew: int = 1
+    topology_key: str = ""
+    when_unsatisfiable: str = "DoNotSchedule"
+    label_selector: LabelSelector | None = None
+    match_label_keys: tuple[str, ...] = ()
+    min_domains: int | None = None
+    node_affinity_policy: str | None = None
+    node_taints_policy: str | None = None
 
 
 _AFFINITY_NAMES = {
@@ -66,12 +107,12 @@ _AFFINITY_NAMES = {
 
 class NodeAffinity(Part, frozen=True, rename=_AFFINITY_NAMES):
     required: NodeSelector | None = None
-    preferred: tuple[Any, ...] = ()
+    preferred: tuple[PreferredNodeTerm, ...] = ()
 
 
 class PodAffinity(Part, frozen=True, rename=_AFFINITY_NAMES):
     required: tuple[PodAffinityTerm, ...] = ()
-    preferred: tuple[Any, ...] = ()
+    preferred: tuple[PreferredPodTerm, ...] = ()
 
 
 class Affinity(Part, frozen=True):
@@ -99,6 +140,9 @@ class EnvVar(Part, frozen=True):
 
 class Port(Part, frozen=True):
     host_port: int = 0
+    container_port: int = 0
+    protocol: str = ""
+    host_ip: str = field(default="", name="hostIP")
 
 
 class SecurityContext(Part, frozen=True):
@@ -112,6 +156,16 @@ class Container(Part, frozen=True):
     env: tuple[EnvVar, ...] = ()
     ports: tuple[Port, ...] = ()
     security_context: SecurityContext = SecurityContext()
+
+
+class PriorityClass(Object, frozen=True):
+    value: int = 0
+    global_default: bool = False
+    preemption_policy: str = ""
+
+
+class SchedulingGroup(Part, frozen=True):
+    pod_group_name: str = ""
 
 
 class PodSpec(Part, frozen=True):
@@ -129,10 +183,24 @@ class PodSpec(Part, frozen=True):
     overhead: dict[str, str] = {}
     resources: Resources = Resources()
     volumes: tuple[dict[str, Any], ...] = ()
-    topology_spread_constraints: tuple[dict[str, Any], ...] = ()
+    topology_spread_constraints: tuple[SpreadConstraint, ...] = ()
     resource_claims: tuple[Any, ...] = ()
     host_network: bool = False
     active_deadline_seconds: int | None = None
+    restart_policy: str = "Always"
+    termination_grace_period_seconds: int = 30
+    scheduling_group: SchedulingGroup | None = None
+
+    def with_priority(self, classes: Mapping[str, PriorityClass]) -> "PodSpec":
+        """As the API server fills it in from the pod's class. An unknown class leaves it open."""
+        if self.priority_class_name:
+            found = classes.get(self.priority_class_name)
+        else:
+            found = next((one for one in classes.values() if one.global_default), None)
+        if found is None or self.priority is not None:
+            return self
+        policy = self.preemption_policy or found.preemption_policy
+        return replace(self, priority=found.value, preemption_policy=policy)
 
 
 class Condition(Part, frozen=True):
@@ -175,10 +243,6 @@ class Pod(Object, frozen=True):
 
     spec: PodSpec = PodSpec()
     status: PodStatus = PodStatus()
-
-    @property
-    def key(self) -> str:
-        return f"{self.metadata.namespace}/{self.metadata.name}"
 
     @property
     def path(self) -> str:
@@ -237,6 +301,20 @@ class QuotaSpec(Part, frozen=True):
 
 class ResourceQuota(Object, frozen=True):
     spec: QuotaSpec = QuotaSpec()
+
+
+class BudgetSpec(Part, frozen=True):
+    selector: LabelSelector | None = None
+
+
+class BudgetStatus(Part, frozen=True):
+    observed_generation: int = 0
+    disruptions_allowed: int = 0
+
+
+class PodDisruptionBudget(Object, frozen=True):
+    spec: BudgetSpec = BudgetSpec()
+    status: BudgetStatus = BudgetStatus()
 
 
 def find_condition(conditions: tuple[Condition, ...], kind: str) -> Condition | None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+import time
 from collections.abc import Callable, Mapping
 from http import HTTPStatus
 from typing import Generic, NoReturn, TypeVar
@@ -19,6 +20,8 @@ log = structlog.get_logger()
 K = TypeVar("K", bound=Object)
 
 _PAGE_SIZE = 2000
+_SLICE_SECONDS = 0.01
+_UNSERVED_SECONDS = 10.0
 _WATCH_SECONDS = (60, 120)  # short, since this also bounds how long a dead connection goes unseen
 _FIRST_BACKOFF_SECONDS = 0.05
 _MAX_BACKOFF_SECONDS = 2.0
@@ -52,6 +55,7 @@ class Watch(Generic[K]):
     """Calls `on_update` for each object and change, and `on_delete` with the UID of each that goes.
 
     `synced` is set once a whole list has been handed over, and cleared while one is repeated.
+    An `optional` kind that the cluster does not serve counts as empty, and is asked for again.
     """
 
     def __init__(
@@ -62,7 +66,11 @@ class Watch(Generic[K]):
         on_update: Callable[[K], None],
         on_delete: Callable[[str], None],
         query: Mapping[str, str] | None = None,
+        *,
+        optional: bool = False,
     ) -> None:
+        self._optional = optional
+        self._yielded_at = 0.0
         self.synced = asyncio.Event()
         self.last_change = "0"  # the version of the last list or change that was handed over
         self._kube = kube
@@ -100,6 +108,9 @@ class Watch(Generic[K]):
                 await self._watch()
                 backoff_seconds = _FIRST_BACKOFF_SECONDS
             except ApiError as error:
+                if self._optional and error.status == HTTPStatus.NOT_FOUND:
+                    await self._be_empty()
+                    continue
                 if not self._stale:
                     log.warning("watch interrupted", path=self._path, cause=str(error))
                     backoff_seconds = min(2 * backoff_seconds, _MAX_BACKOFF_SECONDS)
@@ -107,6 +118,17 @@ class Watch(Generic[K]):
                 if error.status in (HTTPStatus.GONE, HTTPStatus.GATEWAY_TIMEOUT):
                     self.relist()
             await asyncio.sleep(backoff_seconds)
+
+    async def _be_empty(self) -> None:
+        while self._uids:
+            self._on_delete(self._uids.pop())
+        self.synced.set()
+        await asyncio.sleep(_UNSERVED_SECONDS)
+        self._stale = True
+
+    async def _share_the_loop(self) -> None:
+        await asyncio.sleep(0)
+        self._yielded_at = time.monotonic()
 
     async def _list(self) -> None:
         listed: set[str] = set()
@@ -117,6 +139,8 @@ class Watch(Generic[K]):
                 listed.add(item.metadata.uid)
                 self._uids.add(item.metadata.uid)
                 self._on_update(item)
+                if time.monotonic() > self._yielded_at + _SLICE_SECONDS:
+                    await self._share_the_loop()
             if not page.metadata.next_page:
                 break
             query["continue"] = page.metadata.next_page
@@ -142,8 +166,11 @@ class Watch(Generic[K]):
             partial = b""
             async for chunk in response.content.iter_any():
                 *lines, partial = (partial + chunk).split(b"\n")
+                self._yielded_at = time.monotonic()
                 for line in lines:
                     self._handle(_decode_event(line))
+                    if time.monotonic() > self._yielded_at + _SLICE_SECONDS:
+                        await self._share_the_loop()
 
     def _handle(self, event: _Event) -> None:
         if event.type == "ERROR":

@@ -21,6 +21,7 @@ T = TypeVar("T")
 LEASE_SECONDS = 8.0
 _VALID_SECONDS = 6.0  # shorter, so that a leader stops before a standby may start
 _ABSENT_SECONDS = 1.0
+_UNFIT_SECONDS = 1.5
 _RENEW_SECONDS = 1.0
 _POLL_SECONDS = 0.25
 _CALL_SECONDS = 2.0
@@ -78,10 +79,13 @@ class Election:
         """Whether another process was last seen to lead."""
         return self.leader.identity not in ("", self._me.identity) and not self.leader.absent
 
-    async def run(self, lead: Callable[[Term], Awaitable[object]]) -> NoReturn:
-        """Runs `lead` during each term, and cancels it when the term ends."""
+    async def run(
+        self, lead: Callable[[Term], Awaitable[object]], is_fit: Callable[[], bool] = lambda: True
+    ) -> NoReturn:
+        """Runs `lead` during each term, and cancels it when the term ends. If it returns, the
+        lead is given up. A process that is not fit takes it only if no other does."""
         while True:
-            term = self.term = await self._campaign()
+            term = self.term = await self._campaign(is_fit)
             log.info("leading", identity=self._me.identity, clean=term.handover is not None)
             job = asyncio.ensure_future(lead(term))
             keeper = asyncio.create_task(self._keep(term))
@@ -101,7 +105,7 @@ class Election:
                 job.result()
             log.warning("no longer leading")
 
-    async def _campaign(self) -> Term:
+    async def _campaign(self, is_fit: Callable[[], bool]) -> Term:
         seen: str | None = None
         since = time.monotonic()
         while True:
@@ -114,7 +118,9 @@ class Election:
                 self.leader = holder or self.leader
                 released = not self.leader.identity
                 patience = _ABSENT_SECONDS if holder and holder.absent else LEASE_SECONDS
-                if released or self.leader == self._me or now > since + patience:
+                vacant_at = since + (0 if released else patience)
+                due_at = vacant_at + (0 if is_fit() else _UNFIT_SECONDS)
+                if self.leader == self._me or now >= due_at:
                     await self._call(self._lock.write(self._me, version))
                     # Finding our own name there proves nothing: a takeover whose answer was lost
                     # leaves it there too, with the leader before us still unfenced.

@@ -1,73 +1,47 @@
-"""Which scheduler a pod needs. Direct placement takes only what it knows to be simple."""
+"""Which scheduler a pod needs. Direct placement takes only the rules that it knows."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 
 from gpubus.kube.objects import Pod
+from gpubus_allocator.ledger.volumes import Volumes, read_volumes
 
 DIRECT = "gpubus"
 EXTENDED = "gpubus-extended"
 DEFAULT = "default-scheduler"
 HAMI = "hami-scheduler"
 
-# Every PodSpec field up to Kubernetes 1.34. One that a later release adds may bear on scheduling.
+# Every PodSpec field up to Kubernetes 1.34, and a gang's. A later one may bear on scheduling.
 _KNOWN_FIELDS = frozenset(
     """activeDeadlineSeconds affinity automountServiceAccountToken containers dnsConfig dnsPolicy
     enableServiceLinks ephemeralContainers hostAliases hostIPC hostNetwork hostPID hostUsers
     hostname hostnameOverride imagePullSecrets initContainers nodeName nodeSelector os overhead
     preemptionPolicy priority priorityClassName readinessGates resourceClaims resources
-    restartPolicy runtimeClassName schedulerName schedulingGates securityContext serviceAccount
-    serviceAccountName setHostnameAsFQDN shareProcessNamespace subdomain
+    restartPolicy runtimeClassName schedulerName schedulingGates schedulingGroup securityContext
+    serviceAccount serviceAccountName setHostnameAsFQDN shareProcessNamespace subdomain
     terminationGracePeriodSeconds tolerations topologySpreadConstraints volumes""".split()  # noqa: SIM905
 )
-_LOCAL_VOLUMES = frozenset(
-    "name configMap downwardAPI emptyDir hostPath image nfs projected secret".split()  # noqa: SIM905
+_KNOWN_VOLUMES = frozenset(
+    """name configMap csi downwardAPI emptyDir hostPath image nfs persistentVolumeClaim projected
+    secret""".split()  # noqa: SIM905
 )
 
 
-def has_preferences(pod: Pod) -> bool:
-    """Whether the pod has asked kube-scheduler to rank nodes, beyond ruling some out."""
-    affinity = pod.spec.affinity
-    return bool(
-        affinity.node_affinity.preferred
-        or affinity.pod_affinity.preferred
-        or affinity.pod_anti_affinity.preferred
-        or any(
-            rule.get("whenUnsatisfiable") == "ScheduleAnyway"
-            for rule in pod.spec.topology_spread_constraints
-        )
-    )
-
-
-def beyond_direct(pod: Pod, spec_fields: Iterable[str] = ()) -> str | None:
+def beyond_direct(pod: Pod, volumes: Volumes, spec_fields: Iterable[str] = ()) -> str | None:
     """What the pod uses that only kube-scheduler handles, if anything."""
-    spec = pod.spec
-    # The API server resolves a class to a priority; a manifest in a file has only the name.
-    raised = spec.priority > 0 if spec.priority is not None else bool(spec.priority_class_name)
-    features = {
-        "a scheduling preference": has_preferences(pod),
-        "a priority that may preempt": raised and spec.preemption_policy != "Never",
-        **{f"the field {name}": True for name in spec_fields if name not in _KNOWN_FIELDS},
-    }
-    return unchecked_rule(pod) or _first(features)
+    if feature := unchecked_rule(pod):
+        return feature
+    if not all(map(volumes.bound_volume, read_volumes(pod).claims)):
+        return "a claim that is not bound"
+    return next((f"the field {name}" for name in spec_fields if name not in _KNOWN_FIELDS), None)
 
 
 def unchecked_rule(pod: Pod) -> str | None:
-    """A rule of the pod's that direct placement could break."""
-    spec, affinity = pod.spec, pod.spec.affinity
-    ports = [port for container in pod.all_containers for port in container.ports]
-    return _first({
-        "a volume that must be claimed or attached": any(
-            volume.keys() - _LOCAL_VOLUMES for volume in spec.volumes
-        ),
-        "pod affinity": affinity.pod_affinity.required or affinity.pod_anti_affinity.required,
-        "topology spread": spec.topology_spread_constraints,
-        "a host port": any(port.host_port or spec.host_network for port in ports),
-        "a resource claim": spec.resource_claims,
-        "a toleration that compares numbers": any(
-            toleration.operator not in ("", "Equal", "Exists") for toleration in spec.tolerations
-        ),
-    })  # fmt: skip
-
-
-def _first(features: Mapping[str, object]) -> str | None:
-    return next((feature for feature, used in features.items() if used), None)
+    """A rule of the pod's that direct placement could break, whatever the cluster has."""
+    spec = pod.spec
+    if any(volume.keys() - _KNOWN_VOLUMES for volume in spec.volumes):
+        return "a volume that must be made or attached for it"
+    if spec.resource_claims:
+        return "a resource claim"
+    if any(toleration.operator not in ("", "Equal", "Exists") for toleration in spec.tolerations):
+        return "a toleration that compares numbers"
+    return None

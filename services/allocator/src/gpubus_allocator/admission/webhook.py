@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from gpubus.base.errors import UserError
 from gpubus.kube.objects import Container, Pod
+from gpubus_allocator.admission.limits import MAX_POD_BYTES
 from gpubus_allocator.admission.rules import admit
 from gpubus_allocator.ledger.ledger import Ledger
 
@@ -45,10 +46,12 @@ def review(ledger: Ledger, body: bytes) -> object:
 
 
 def _patch(ledger: Ledger, request: _Request) -> list[_Operation]:
+    if (size := len(request.object)) > MAX_POD_BYTES:
+        raise UserError(f"the pod has {size} bytes; use at most {MAX_POD_BYTES}")
     pod = msgspec.json.decode(request.object, type=Pod)
     pod = replace(pod, metadata=replace(pod.metadata, namespace=request.namespace))
     spec_fields = msgspec.json.decode(request.object, type=_SpecFields).spec
-    return list(_difference(pod, admit(pod, ledger.names, ledger.quotas, spec_fields)))
+    return list(_difference(pod, admit(pod, ledger, spec_fields)))
 
 
 def _difference(before: Pod, after: Pod) -> Iterator[_Operation]:

@@ -13,7 +13,7 @@ from gpubus.kube.watch import Watch
 from gpubus.runtime.election import LEASE_SECONDS, Election, Term
 from gpubus_allocator.http.server import Handler
 from gpubus_allocator.http.tls import Credentials
-from gpubus_allocator.scheduling.engine import Engine
+from gpubus_allocator.scheduling.loop import SchedulerLoop
 
 log = structlog.get_logger()
 
@@ -25,32 +25,31 @@ _POLL_SECONDS = 0.01
 
 
 @asynccontextmanager
-async def as_leader(term: Term, engine: Engine, pods: Watch[Pod]) -> AsyncIterator[None]:
+async def as_leader(term: Term, loop: SchedulerLoop, pods: Watch[Pod]) -> AsyncIterator[None]:
     """Enters once every earlier write is in the ledger or can no longer land."""
     if term.handover is None:
-        await _fence(engine, pods)
+        await _fence(loop, pods)
     elif term.handover.isdecimal():
         version = term.handover
         if not await _soon(lambda: pods.has_seen(version), _CATCH_UP_SECONDS):
             await _relist(pods)
     elif term.handover:
-        await _fence(engine, pods)
+        await _fence(loop, pods)
     try:
         yield
     finally:
-        settled = await _soon(lambda: not engine.writes, _SETTLE_SECONDS)
+        settled = await _soon(lambda: not loop.scheduler.states.unsettled, _SETTLE_SECONDS)
         term.handover_note = pods.last_change if settled and pods.synced.is_set() else "unsettled"
 
 
-async def _fence(engine: Engine, pods: Watch[Pod]) -> None:
+async def _fence(loop: SchedulerLoop, pods: Watch[Pod]) -> None:
     """A paused leader may wake and write. Its writes name versions, so we move those versions."""
     await _relist(pods)
-    unassigned = engine.unassigned()
-    log.info("fencing the last leader", pods=len(unassigned))
-    for pod in unassigned:
-        engine.writes.fence(pod)
-    while left := len(engine.writes):
-        if not await _soon(lambda: len(engine.writes) < left, _STUCK_SECONDS):
+    states = loop.scheduler.states
+    log.info("fencing the last leader", pods=loop.scheduler.writes.fence())
+    loop.act()
+    while left := states.unsettled:
+        if not await _soon(lambda: states.unsettled < left, _STUCK_SECONDS):
             # Our term has not run out, so the API server answers, and it is these pods that cannot
             # be changed. They stay unplaced until they do change, but must not hold up all others.
             log.warning("some pods could not be fenced", pods=left)

@@ -1,52 +1,83 @@
-"""The direct and already-bound entrances: pods come from a watch, and go back to the API server."""
+"""The scheduler's actions as requests to the API server."""
 
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Mapping
 from http import HTTPStatus
 from typing import Any
 
-from gpubus.kube.client import MERGE_PATCH, STRATEGIC_PATCH, ApiError, Kube
+from gpubus.kube.client import JSON, MERGE_PATCH, STRATEGIC_PATCH, ApiError, Kube
 from gpubus.kube.events import timestamp, write_pod_event
-from gpubus.kube.objects import Node, Object, Pod, ResourceQuota, find_condition
+from gpubus.kube.objects import Pod, find_condition
 from gpubus.kube.status_writer import StatusWriter
-from gpubus.kube.watch import Watch
-from gpubus.protocol.allocations import Allocation
 from gpubus_allocator.admission.routing import DIRECT, EXTENDED
 from gpubus_allocator.bus.announcer import Announcer
-from gpubus_allocator.ledger.node import facts_of_node
-from gpubus_allocator.scheduling.engine import Engine
-from gpubus_allocator.scheduling.writes import WriteError
+from gpubus_allocator.scheduling.actions import Assign, Report, Touch
+from gpubus_allocator.scheduling.loop import WriteError
+from gpubus_allocator.scheduling.writes import Failure
 
 TOUCHED_ANNOTATION = "gpubus.dev/touched"
 EVENT_SOURCE = "gpubus-allocator"
 
+# After these two the watch will bring a newer version, or the pod's end.
+_MOVED = (HTTPStatus.CONFLICT, HTTPStatus.NOT_FOUND)
+
 
 class ClusterPods:
-    """The engine's `PodStore` in a cluster."""
+    """The `PodStore` in a cluster. `latest` has the watch's copy of each pod."""
 
-    def __init__(self, kube: Kube, outbox: StatusWriter, announcer: Announcer) -> None:
-        self.latest: Mapping[str, Pod] = {}
+    def __init__(
+        self, kube: Kube, notices: StatusWriter, announcer: Announcer, latest: Mapping[str, Pod]
+    ) -> None:
         self._kube = kube
-        self._outbox = outbox
+        self._notices = notices
         self._announcer = announcer
+        self._latest = latest
         self._came_bound: set[str] = set()  # UIDs, until their outcome is reported
 
-    async def assign(self, pod: Pod, node: str, annotations: dict[str, str]) -> None:
+    async def assign(self, write: Assign) -> None:
+        pod = write.pod
+        metadata = {"annotations": write.annotations, **_exactly(pod)}
         if pod.spec.node_name:
             self._came_bound.add(pod.metadata.uid)
-            await _write(self._annotate(pod, annotations))
+            await _write(self._send("PATCH", pod.path, {"metadata": metadata}, MERGE_PATCH))
             return
         binding = {
             "apiVersion": "v1",
             "kind": "Binding",
-            "metadata": {"name": pod.metadata.name, "annotations": annotations, **_exactly(pod)},
-            "target": {"kind": "Node", "name": node},
+            "metadata": {"name": pod.metadata.name, **metadata},
+            "target": {"kind": "Node", "name": write.node},
         }
-        await _write(self._kube.request("POST", f"{pod.path}/binding", binding))
+        await _write(self._send("POST", f"{pod.path}/binding", binding))
 
-    async def touch(self, pod: Pod) -> None:
-        await _write(self._annotate(pod, {TOUCHED_ANNOTATION: pod.metadata.resource_version}))
+    async def touch(self, touch: Touch) -> None:
+        pod = touch.pod
+        annotations: dict[str, Any] = {
+            "annotations": {TOUCHED_ANNOTATION: pod.metadata.resource_version}
+        }
+        if not touch.nominated_node:
+            patch = {"metadata": annotations | _exactly(pod)}
+            await _write(self._send("PATCH", pod.path, patch, MERGE_PATCH))
+            return
+        # One write serves both: the annotation wakes kube-scheduler, which ignores a new status.
+        status = {"nominatedNodeName": touch.nominated_node}
+        patch = {"metadata": annotations | {"uid": pod.metadata.uid}, "status": status}
+        await _write(self._send("PATCH", f"{pod.path}/status", patch, MERGE_PATCH))
 
-    def report(self, pod: Pod, allocation: Allocation) -> None:
+    async def evict(self, pod: Pod, *, dry_run: bool = False) -> None:
+        options: dict[str, Any] = {"preconditions": {"uid": pod.metadata.uid}}
+        eviction = {
+            "apiVersion": "policy/v1",
+            "kind": "Eviction",
+            "metadata": {"name": pod.metadata.name, "namespace": pod.metadata.namespace},
+            "deleteOptions": options | ({"dryRun": ["All"]} if dry_run else {}),
+        }
+        try:
+            await self._send("POST", f"{pod.path}/eviction", eviction)
+        except ApiError as error:  # 429 means here that a disruption budget forbids it for now.
+            if error.status != HTTPStatus.NOT_FOUND:
+                raise WriteError(str(error), Failure.REFUSED) from error
+
+    def report(self, report: Report) -> None:
+        pod, allocation = report.pod, report.allocation
         self._announcer.announce(allocation)
         uid, message = pod.metadata.uid, allocation.message
         if allocation.status == "placed":
@@ -55,8 +86,11 @@ class ClusterPods:
             self._came_bound.discard(uid)
         elif pod.spec.node_name:
             self.warn(pod, "FailedDeviceAssignment", message)
-        elif pod.spec.scheduler_name != EXTENDED:
-            self._outbox.put(uid, lambda: self._mark_unschedulable(uid, message))
+        else:
+            self._notices.put(uid, lambda: self._mark_waiting(uid, message, report.nominated_node))
+
+    def warn(self, pod: Pod, reason: str, message: str) -> None:
+        self._notices.put((pod.metadata.uid, message), lambda: self._event(pod, reason, message))
 
     def _report_placed(self, pod: Pod, message: str) -> None:
         uid = pod.metadata.uid
@@ -67,43 +101,46 @@ class ClusterPods:
             reason = "Scheduled"
         else:
             return  # kube-scheduler writes the Event for a pod that it had us bind.
-        self._outbox.put(uid, lambda: self._event(pod, reason, message, warning=False))
-
-    def warn(self, pod: Pod, reason: str, message: str) -> None:
-        self._outbox.put((pod.metadata.uid, message), lambda: self._event(pod, reason, message))
+        self._notices.put(uid, lambda: self._event(pod, reason, message, warning=False))
 
     async def _event(self, pod: Pod, reason: str, message: str, *, warning: bool = True) -> None:
         await write_pod_event(
             self._kube, pod.metadata, reason, message, source=EVENT_SOURCE, warning=warning
         )
 
-    async def _annotate(self, pod: Pod, annotations: dict[str, str]) -> bytes:
-        patch = {"metadata": {"annotations": annotations, **_exactly(pod)}}
-        return await self._kube.request("PATCH", pod.path, patch, content_type=MERGE_PATCH)
-
-    async def _mark_unschedulable(self, uid: str, message: str) -> None:
-        pod = self.latest.get(uid)
+    async def _mark_waiting(self, uid: str, message: str, nominated_node: str) -> None:
+        """Autoscalers add no node for a pod that is nominated to one."""
+        pod = self._latest.get(uid)
         if pod is None or pod.spec.node_name:
             return
+        status: dict[str, Any] = {}
+        if pod.status.nominated_node_name != nominated_node:
+            status["nominatedNodeName"] = nominated_node or None
         current = find_condition(pod.status.conditions, "PodScheduled")
-        if current and (current.reason, current.message) == ("Unschedulable", message):
+        shown = current and (current.reason, current.message) == ("Unschedulable", message)
+        if not shown and pod.spec.scheduler_name != EXTENDED:  # kube-scheduler writes its own.
+            condition = {"type": "PodScheduled", "status": "False", "reason": "Unschedulable"}
+            since = {} if current else {"lastTransitionTime": timestamp()}
+            status["conditions"] = [condition | {"message": message} | since]
+        if not status:
             return
-        condition = {"type": "PodScheduled", "status": "False", "reason": "Unschedulable"}
-        condition |= {"message": message} | ({} if current else {"lastTransitionTime": timestamp()})
         # The version keeps this from landing after a Binding, and undoing its condition.
-        patch = {"metadata": _exactly(pod), "status": {"conditions": [condition]}}
+        patch = {"metadata": _exactly(pod), "status": status}
         try:
-            await self._kube.request(
-                "PATCH", f"{pod.path}/status", patch, content_type=STRATEGIC_PATCH
-            )
+            await self._send("PATCH", f"{pod.path}/status", patch, STRATEGIC_PATCH)
         except ApiError as error:
             if error.status == HTTPStatus.CONFLICT:
                 raise ApiError(0, "the pod has changed; try again") from error
             raise
-        self.warn(pod, "FailedScheduling", message)
+        if "conditions" in status:
+            self.warn(pod, "FailedScheduling", message)
+
+    def _send(self, method: str, path: str, body: object, kind: str = JSON) -> Awaitable[bytes]:
+        """Never waits out a 429: what was decided before may be wrong afterwards."""
+        return self._kube.request(method, path, body, content_type=kind, wait_if_throttled=False)
 
 
-def _exactly(pod: Pod) -> dict[str, str]:
+def _exactly(pod: Pod) -> dict[str, Any]:
     return {"uid": pod.metadata.uid, "resourceVersion": pod.metadata.resource_version}
 
 
@@ -111,66 +148,9 @@ async def _write(request: Awaitable[bytes]) -> None:
     try:
         await request
     except ApiError as error:
-        # After these two the watch will bring a newer version, or the pod's end.
-        moved = error.status in (HTTPStatus.CONFLICT, HTTPStatus.NOT_FOUND)
-        raise WriteError(str(error), refused=not (moved or error.outcome_unknown)) from error
-
-
-class ClusterWatches:
-    """Feeds the engine and its ledger from the API server."""
-
-    def __init__(self, kube: Kube, engine: Engine) -> None:
-        self.node_observers: list[Callable[[Node], None]] = []
-        self._engine = engine
-        self._ledger = engine.ledger
-        self._node_names: dict[str, str] = {}
-        self._node_uids: dict[str, str] = {}
-        self._namespace_names: dict[str, str] = {}
-        self.pods = Watch(kube, "/api/v1/pods", Pod, engine.observe, engine.forget)
-        self.all: tuple[Watch[Any], ...] = (
-            self.pods,
-            Watch(kube, "/api/v1/nodes", Node, self._set_node, self._remove_node),
-            Watch(kube, "/api/v1/namespaces", Object, self._set_namespace, self._remove_namespace),
-            Watch(
-                kube, "/api/v1/resourcequotas", ResourceQuota, self._set_quota, self._remove_quota
-            ),
-        )
-
-    def in_sync(self) -> bool:
-        return all(watch.synced.is_set() for watch in self.all)
-
-    def _set_node(self, node: Node) -> None:
-        name, uid = node.metadata.name, node.metadata.uid
-        self._node_names[uid], self._node_uids[name] = name, uid
-        self._ledger.set_facts(name, facts_of_node(node))
-        self._engine.wake()
-        for observer in self.node_observers:
-            observer(node)
-
-    def _remove_node(self, uid: str) -> None:
-        name = self._node_names.pop(uid, "")
-        # After a gap in the watch, a new Node of the same name is seen before the old one's end.
-        if self._node_uids.get(name) == uid:
-            del self._node_uids[name]
-            self._ledger.set_facts(name, None)
-            self._engine.wake()
-
-    def _set_namespace(self, namespace: Object) -> None:
-        name, labels = namespace.metadata.name, namespace.metadata.labels
-        self._namespace_names[namespace.metadata.uid] = name
-        known = self._ledger.anti_affinity.namespace_labels
-        self._ledger.openings.anywhere |= known.get(name, labels) != labels
-        known[name] = labels
-
-    def _remove_namespace(self, uid: str) -> None:
-        name = self._namespace_names.pop(uid, "")
-        if name not in self._namespace_names.values():
-            self._ledger.anti_affinity.namespace_labels.pop(name, None)
-
-    def _set_quota(self, quota: ResourceQuota) -> None:
-        self._ledger.set_quota(quota)
-        self._engine.wake()
-
-    def _remove_quota(self, uid: str) -> None:
-        self._ledger.remove_quota(uid)
-        self._engine.wake()
+        failure = Failure.REFUSED
+        if error.status in _MOVED or error.outcome_unknown:
+            failure = Failure.UNKNOWN
+        elif error.status == HTTPStatus.TOO_MANY_REQUESTS:
+            failure = Failure.THROTTLED
+        raise WriteError(str(error), failure) from error

@@ -8,9 +8,10 @@ from gpubus.kube.events import timestamp
 from gpubus.kube.objects import Condition, Node, find_condition
 from gpubus.kube.status_writer import StatusWriter
 from gpubus.protocol.health import DeviceGroup, Judgement
+from gpubus_allocator.ledger.ledger import Ledger
 from gpubus_allocator.ledger.node import NodeState
-from gpubus_allocator.scheduling.engine import Engine
-from gpubus_allocator.scheduling.writes import PodStore
+from gpubus_allocator.scheduling.loop import PodStore
+from gpubus_allocator.scheduling.scheduler import Scheduler
 
 CONDITION = "GPUUnhealthy"
 REPEAT_EVENT_SECONDS = 300.0
@@ -21,10 +22,10 @@ _CLEAR = Condition(CONDITION, "False", "NoOpenFaults", "no GPU on this node has 
 class NodeConditions:
     """A node that has never had a fault gets no condition, and so costs no write."""
 
-    def __init__(self, kube: Kube, engine: Engine, outbox: StatusWriter) -> None:
+    def __init__(self, kube: Kube, ledger: Ledger, writer: StatusWriter) -> None:
         self._kube = kube
-        self._nodes = engine.ledger.nodes
-        self._outbox = outbox
+        self._nodes = ledger.nodes
+        self._writer = writer
         self._shown: dict[str, Condition] = {}
 
     def observe(self, node: Node) -> None:
@@ -37,7 +38,7 @@ class NodeConditions:
 
     def update(self, name: str) -> None:
         if self._due(name):
-            self._outbox.put(name, lambda: self._write(name))
+            self._writer.put(name, lambda: self._write(name))
 
     def _due(self, name: str) -> Condition | None:
         node, shown = self._nodes.get(name), self._shown.get(name)
@@ -72,7 +73,7 @@ def _condition(node: NodeState) -> Condition:
         return _CLEAR
     lost = sum(len(group.devices) for group in faults)
     total = sum(len(group.devices) for group in groups)
-    lost_mib = sum(card.memory_mib for card in node.cards if card.out == "unhealthy")
+    lost_mib = sum(card.total_mib for card in node.cards if card.out == "unhealthy")
     capacity = f"{lost} of {total} devices{f' ({lost_mib} MiB)' if lost_mib else ''} out of service"
     message = ". ".join([capacity, *(_fault(node, group).rstrip(".") for group in faults)])
     held = all(group.reason == "held" for group in faults)
@@ -85,10 +86,10 @@ def _fault(node: NodeState, group: DeviceGroup) -> str:
 
 
 class PodWarnings:
-    """Warns exactly the pods that hold a device which a fault reached, mild faults included."""
+    """Warns exactly the pods that have a device which a fault reached, mild faults included."""
 
-    def __init__(self, engine: Engine, store: PodStore) -> None:
-        self._engine = engine
+    def __init__(self, scheduler: Scheduler, store: PodStore) -> None:
+        self._scheduler = scheduler
         self._store = store
         self._warned_at: OrderedDict[tuple[str, str, str, int | None], float] = OrderedDict()
 
@@ -98,21 +99,23 @@ class PodWarnings:
 
     def update(self, name: str) -> None:
         """Standing faults come from the summary, so none is missed while we are away."""
-        node = self._engine.ledger.nodes.get(name)
+        node = self._scheduler.ledger.nodes.get(name)
         for group in node.health.groups if node and node.health else ():
             if group.state == "unhealthy":
                 self._warn(name, group, "GPUUnhealthy")
 
     def _warn(self, name: str, group: DeviceGroup, reason: str) -> None:
-        if not self._engine.deciding:
+        if not self._scheduler.leading:
             return
-        node, now = self._engine.ledger.nodes.get(name), time.monotonic()
+        node, now = self._scheduler.ledger.nodes.get(name), time.monotonic()
         warned_at = self._warned_at
         while warned_at and next(iter(warned_at.values())) < now - REPEAT_EVENT_SECONDS:
             warned_at.popitem(last=False)
         for uid, booking in node.bookings.items() if node else ():
             key = (uid, group.gpu, reason, group.xid)
-            reached = any(group.reaches(held.gpu, card) for card, held in booking.claims.items())
+            reached = any(group.reaches(use.gpu, card) for card, use in booking.uses.items())
             if reached and key not in warned_at:
                 warned_at[key] = now
-                self._store.warn(self._engine.pods[uid], reason, f"{group.gpu}: {group.message}")
+                self._store.warn(
+                    self._scheduler.states.pods[uid], reason, f"{group.gpu}: {group.message}"
+                )

@@ -1,12 +1,10 @@
 """Evicts pods that a failed device would otherwise leave hanging."""
 
 import asyncio
-from http import HTTPStatus
 from typing import NoReturn
 
 import structlog
 
-from gpubus.kube.client import ApiError, Kube
 from gpubus.kube.objects import Pod
 from gpubus.model.devices import owner_uuid
 from gpubus.pods.assignment import ContainerDevices
@@ -15,8 +13,8 @@ from gpubus.protocol.health import DeviceGroup
 from gpubus_allocator.ledger.bound_pods import read_bound_devices
 from gpubus_allocator.ledger.node import NodeState
 from gpubus_allocator.metrics import BREAKER_OPEN, EVICTIONS
-from gpubus_allocator.scheduling.engine import Engine
-from gpubus_allocator.scheduling.writes import PodStore
+from gpubus_allocator.scheduling.loop import PodStore, WriteError
+from gpubus_allocator.scheduling.scheduler import Scheduler
 
 log = structlog.get_logger()
 
@@ -32,15 +30,14 @@ class Evictor:
 
     def __init__(
         self,
-        kube: Kube,
-        engine: Engine,
+        scheduler: Scheduler,
         store: PodStore,
         *,
         running_too: bool,
         breaker_percent: float,
     ) -> None:
-        self._kube = kube
-        self._engine = engine
+        self._ledger = scheduler.ledger
+        self._pods = scheduler.states.pods
         self._store = store
         self._running_too = running_too
         self._breaker_percent = breaker_percent
@@ -58,7 +55,7 @@ class Evictor:
             self._suspects.setdefault(pod.metadata.uid, 0)
 
     def update(self, name: str) -> None:
-        node = self._engine.ledger.nodes.get(name)
+        node = self._ledger.nodes.get(name)
         self._troubled.discard(name)
         if node is None or node.health is None:
             self._gpus.pop(name, None)
@@ -70,7 +67,7 @@ class Evictor:
         if out:
             self._troubled.add(name)
         for uid in node.bookings:
-            self.observe(self._engine.pods[uid])
+            self.observe(self._pods[uid])
 
     async def run(self) -> NoReturn:
         loop = asyncio.get_running_loop()
@@ -79,23 +76,22 @@ class Evictor:
             BREAKER_OPEN.set(bool(self._troubled and self._breaker()))
             for uid in [uid for uid, due_at in self._suspects.items() if due_at <= loop.time()]:
                 del self._suspects[uid]
-                pod = self._engine.pods.get(uid)
+                pod = self._pods.get(uid)
                 if pod and not await self._handle(pod):
                     self._suspects[uid] = loop.time() + _RETRY_SECONDS
-            self._reported = {u: r for u, r in self._reported.items() if u in self._engine.pods}
+            self._reported = {u: r for u, r in self._reported.items() if u in self._pods}
 
     async def _handle(self, pod: Pod) -> bool:
         """False if the pod needs another look later."""
-        ledger = self._engine.ledger
+        ledger = self._ledger
         node = ledger.nodes.get(pod.spec.node_name)
         if node is None or pod.metadata.deletion_timestamp:
             return True
-        assignment = read_bound_devices(pod, node, ledger.names).assignment
+        assignment = read_bound_devices(pod, node, ledger.names).devices
         cause = stranded(pod, assignment, node, running_too=self._running_too)
         if cause is None:
             return True
-        owners = pod.metadata.owner_references
-        if not any(owner.controller and owner.kind != "Node" for owner in owners):
+        if pod.metadata.controller is None:
             advice = "No controller would replace this pod: delete it and create it again."
             self._report(pod, "DeviceUnavailable", f"{cause}. {advice}")
             return True
@@ -105,7 +101,7 @@ class Evictor:
         return await self._evict(pod, cause)
 
     def _breaker(self) -> str | None:
-        nodes = self._engine.ledger.nodes
+        nodes = self._ledger.nodes
         counts = [count for name, count in self._gpus.items() if nodes[name].facts]
         failed, total = sum(count[0] for count in counts), sum(count[1] for count in counts)
         if failed <= max(BREAKER_FLOOR_GPUS, total * self._breaker_percent / 100):
@@ -113,20 +109,9 @@ class Evictor:
         return f"{failed} of {total} GPUs have failed, more than {self._breaker_percent:g}%"
 
     async def _evict(self, pod: Pod, cause: str) -> bool:
-        eviction = {
-            "apiVersion": "policy/v1",
-            "kind": "Eviction",
-            "metadata": {"name": pod.metadata.name, "namespace": pod.metadata.namespace},
-            "deleteOptions": {"preconditions": {"uid": pod.metadata.uid}},
-        }
         try:
-            # Here 429 means that a disruption budget forbids it for now.
-            await self._kube.request(
-                "POST", f"{pod.path}/eviction", eviction, wait_if_throttled=False
-            )
-        except ApiError as error:
-            if error.status == HTTPStatus.NOT_FOUND:
-                return True
+            await self._store.evict(pod)
+        except WriteError as error:
             self._report(pod, "EvictionBlocked", f"{cause}. Its eviction failed: {error}")
             return False
         EVICTIONS.inc()

@@ -21,17 +21,19 @@ from gpubus_allocator.ledger.node import NodeState
 
 
 class BoundDevices(Struct, frozen=True, gc=False):
-    assignment: ContainerDevices = {}
+    """What a bound pod has, needs, or should be given in place of a card that was replaced."""
+
+    devices: ContainerDevices = {}
     unreadable: str | None = None
     needs_devices: bool = False
-    moved: Assignment | None = None  # the record to write, now that a card has been replaced
+    moved: Assignment | None = None  # the assignment to write, now that a card has been replaced
 
 
 def read_bound_devices(pod: Pod, node: NodeState | None, names: ResourceNames) -> BoundDevices:
     try:
-        if record := read_assignment(pod):
-            moved = _after_swap(pod, record, node) if node else None
-            return BoundDevices((moved or record).containers, moved=moved)
+        if stored := read_assignment(pod):
+            moved = _after_swap(pod, stored, node) if node else None
+            return BoundDevices((moved or stored).containers, moved=moved)
         asking = _asking_containers(pod, names)
         if not asking:
             return BoundDevices()
@@ -86,32 +88,32 @@ def _served_elsewhere(pod: Pod, node: NodeState | None) -> ContainerDevices:
     return assignment
 
 
-def _after_swap(pod: Pod, record: Assignment, node: NodeState) -> Assignment | None:
-    """The record with each vanished GPU replaced by the same model in the same slot."""
+def _after_swap(pod: Pod, stored: Assignment, node: NodeState) -> Assignment | None:
+    """The assignment with each vanished GPU replaced by the same model in the same slot."""
     present = {card.gpu.uuid for card in node.cards}
-    if not present or present.issuperset(record.models):
+    if not present or present.issuperset(stored.models):
         return None
-    held = node.bookings.get(record.uid)
-    devices = {one.device: one for some in record.containers.values() for one in some}
+    booked = node.bookings.get(stored.uid)
+    devices = {one.device: one for some in stored.containers.values() for one in some}
     renamed: dict[str, tuple[str, str]] = {}
     used: list[CardState] = []
-    for claim in card_uses(pod, record.containers).values():
-        if claim.gpu in present:
+    for use in card_uses(pod, stored.containers).values():
+        if use.gpu in present:
             continue
-        sample = devices[claim.devices[0]]
+        sample = devices[use.devices[0]]
         for card in node.cards:
-            same = card.gpu.slot == sample.slot and card.gpu.model == record.models.get(claim.gpu)
+            same = card.gpu.slot == sample.slot and card.gpu.model == stored.models.get(use.gpu)
             share = card.kind.mig
-            if not same or card in used or bool(share) != (owner_uuid(sample.device) != claim.gpu):
+            if not same or card in used or bool(share) != (owner_uuid(sample.device) != use.gpu):
                 continue
-            if held and card.uuid in held.claims:  # moved already; the write has yet to land
-                spare = list(held.claims[card.uuid].devices)
-            elif _has_room(card, claim) and (not share or share.memory_mib == sample.memory_mib):
+            if booked and card.uuid in booked.uses:  # moved already; the write has yet to land
+                spare = list(booked.uses[card.uuid].devices)
+            elif _has_room(card, use) and (not share or share.memory_mib == sample.memory_mib):
                 spare = [device for device in card.devices if device not in card.taken]
             else:
                 continue
             renamed |= {
-                old: (card.gpu.uuid, new) for old, new in zip(claim.devices, spare, strict=False)
+                old: (card.gpu.uuid, new) for old, new in zip(use.devices, spare, strict=False)
             }
             used.append(card)
             break
@@ -122,19 +124,19 @@ def _after_swap(pod: Pod, record: Assignment, node: NodeState) -> Assignment | N
         gpu, device = renamed.get(one.device, (one.gpu, one.device))
         return replace(one, gpu=gpu, device=device)
 
-    containers = {name: tuple(map(moved, some)) for name, some in record.containers.items()}
-    models = record.models | {card.gpu.uuid: card.gpu.model for card in used}
+    containers = {name: tuple(map(moved, some)) for name, some in stored.containers.items()}
+    models = stored.models | {card.gpu.uuid: card.gpu.model for card in used}
     kept = {one.gpu for some in containers.values() for one in some}
     return replace(
-        record,
+        stored,
         containers=containers,
         models={gpu: model for gpu, model in models.items() if gpu in kept},
     )
 
 
-def _has_room(card: CardState, claim: CardUse) -> bool:
+def _has_room(card: CardState, use: CardUse) -> bool:
     return (
-        (card.idle if claim.exclusive else claim.slots <= card.free_slots)
-        and claim.memory_mib <= card.free_mib
-        and claim.cores <= card.free_cores
+        (card.idle if use.exclusive else use.slots <= card.free_slots)
+        and use.memory_mib <= (card.total_mib if use.exclusive else card.free_mib)
+        and use.cores <= card.free_cores
     )

@@ -1,11 +1,12 @@
 """What can be booked, and at what price. A card is a GPU, an Ascend chip or one MIG instance."""
 
+from collections.abc import Iterable
 from functools import lru_cache
 
 from msgspec import Struct
 
-from gpubus.cards import read_cards
-from gpubus.model.devices import ALL_CORES, Gpu, owner_uuid
+from gpubus.cards import Card, read_cards
+from gpubus.model.devices import ALL_CORES
 from gpubus.pods.assignment import CardUse
 from gpubus.pods.preferences import Preferences, names_model
 from gpubus.pods.requests import Ask
@@ -28,35 +29,45 @@ class Kind(Struct, frozen=True, kw_only=True, gc=False, cache_hash=True):
     family: str  # nvidia, or the Ascend model: what a pod's UUID lists apply to
     model: str
     memory_mib: int  # of the whole GPU, after scaling; 0 when unknown
+    shareable_mib: int  # less what the driver keeps for itself
     mode: str
     limits_enforced: bool
     mig: MigSlot | None = None
 
 
 class Price(Struct, frozen=True, gc=False, cache_hash=True):
+    """What an ask takes of one card."""
+
     memory_mib: int
     cores: int
     exclusive: bool
+    extra_mib: int = 0  # of the driver's reserve, which a pod that is alone is given as well
+
+    @property
+    def given_mib(self) -> int:
+        return self.memory_mib + self.extra_mib
 
 
 class CardState:
     """One card, and what is left of it."""
 
     __slots__ = (
-        "cores", "devices", "free_cores", "free_mib", "free_slots", "gpu", "indexed", "kind",
-        "memory_mib", "out", "taken", "uuid", "xid",
+        "cores", "degraded", "devices", "free_cores", "free_mib", "free_slots", "gpu", "indexed",
+        "kind", "memory_mib", "out", "taken", "total_mib", "uuid", "xid",
     )  # fmt: skip
 
-    def __init__(self, gpu: Gpu, kind: Kind, devices: tuple[str, ...], memory_mib: int, cores: int):
-        self.gpu = gpu
-        self.uuid = owner_uuid(devices[0])
+    def __init__(self, card: Card, kind: Kind):
+        self.gpu = card.gpu
+        self.uuid = card.uuid
         self.kind = kind
-        self.devices = devices
-        self.memory_mib = self.free_mib = memory_mib
-        self.cores = self.free_cores = cores
-        self.free_slots = len(devices)
+        self.devices = tuple(device.id for device in card.devices)
+        self.total_mib = card.memory_mib
+        self.memory_mib = self.free_mib = card.shareable_mib
+        self.cores = self.free_cores = card.cores
+        self.free_slots = len(self.devices)
         self.taken: tuple[str, ...] = ()
         self.out: str | None = "unknown"  # why it takes no pods: unhealthy, unknown or cordoned
+        self.degraded = False
         self.xid: int | None = None
         self.indexed = False
 
@@ -64,26 +75,44 @@ class CardState:
     def idle(self) -> bool:
         return self.free_slots == len(self.devices)
 
-    def charge(self, claim: CardUse, sign: int) -> None:
-        """Adds a claim, or with a sign of -1 takes it off. An exclusive one fills every slot, as
-        does one on a whole GPU that has since been split."""
-        whole = claim.exclusive or (self.kind.mig and claim.devices == (self.gpu.uuid,))
-        self.free_slots -= sign * (len(self.devices) if whole else claim.slots)
+    def slots_taken_by(self, use: CardUse) -> int:
+        """An exclusive use fills every slot, as does one of a whole GPU that was since split."""
+        whole = use.exclusive or (self.kind.mig and use.devices == (self.gpu.uuid,))
+        return len(self.devices) if whole else use.slots
+
+    def charge(self, use: CardUse, sign: int) -> None:
+        """Adds a use, or with a sign of -1 takes it off. What is free falls below zero while room
+        is reserved that a pod has yet to leave."""
+        self.free_slots -= sign * self.slots_taken_by(use)
         self.indexed = False
-        self.free_mib -= sign * claim.memory_mib
-        self.free_cores -= sign * claim.cores
+        self.free_mib -= sign * use.memory_mib
+        self.free_cores -= sign * use.cores
+        if sign > 0:
+            self.taken += use.devices
+            return
         taken = list(self.taken)
-        for device in claim.devices:
-            if sign > 0:
-                taken.append(device)
-            else:
-                taken.remove(device)
+        for device in use.devices:
+            taken.remove(device)
         self.taken = tuple(taken)
 
-    def emptied(self) -> "CardState":
-        card = CardState(self.gpu, self.kind, self.devices, self.memory_mib, self.cores)
-        card.out = self.out
-        return card
+    def allows(self, preferences: Preferences) -> bool:
+        """Whether a pod's UUID lists do."""
+        for pin in preferences.pins:
+            uuids = {self.uuid, self.gpu.uuid}
+            if pin.applies_to == self.kind.family and (
+                uuids & pin.avoid or (pin.use and not uuids & pin.use)
+            ):
+                return False
+        return True
+
+
+def busy_gpus(cards: Iterable[CardState]) -> set[str]:
+    return {card.gpu.uuid for card in cards if card.out or not card.idle}
+
+
+def is_unbroken(card: CardState, busy: set[str]) -> bool:
+    """Whether the card is one of a linked set that a pod could still have whole."""
+    return bool(card.gpu.peers) and card.gpu.uuid not in busy and busy.isdisjoint(card.gpu.peers)
 
 
 def make_cards(inventory: Inventory, gpu_resource: str, *, in_cluster: bool) -> list[CardState]:
@@ -102,12 +131,12 @@ def make_cards(inventory: Inventory, gpu_resource: str, *, in_cluster: bool) -> 
             family="nvidia" if nvidia else gpu.model,
             model=gpu.model,
             memory_mib=(gpu.memory_mib or 0) if slot else card.memory_mib,
+            shareable_mib=(gpu.memory_mib or 0) if slot else card.shareable_mib,
             mode="mig" if slot else "mps" if enforcement == "mps" else "hami-core",
             limits_enforced=enforced or not card.divisible,
             mig=slot,
         )
-        devices = tuple(device.id for device in card.devices)
-        states.append(CardState(gpu, _shared(kind), devices, card.memory_mib, card.cores))
+        states.append(CardState(card, _shared(kind)))
     return states
 
 
@@ -126,7 +155,8 @@ def price(ask: Ask, preferences: Preferences, kind: Kind) -> Price | str:
     if kind.family == "nvidia" and (mismatch := _mismatch(preferences, kind)):
         return mismatch
     whole = ask.memory_percent == 100
-    memory_mib = ask.memory_mib or max(1, kind.memory_mib * ask.memory_percent // 100)
+    all_mib = kind.memory_mib if whole else kind.shareable_mib
+    memory_mib = ask.memory_mib or max(1, all_mib * ask.memory_percent // 100)
     exclusive = preferences.alone or ask.cores == ALL_CORES
     if kind.mig:
         if whole and not by_profile and "mig" not in preferences.modes:
@@ -138,6 +168,8 @@ def price(ask: Ask, preferences: Preferences, kind: Kind) -> Price | str:
         return Price(0, ask.cores, True) if whole else "memory_unknown"
     if not kind.limits_enforced and (memory_mib < kind.memory_mib or 0 < ask.cores < ALL_CORES):
         return "limits_not_enforced"
+    if kind.shareable_mib < memory_mib <= kind.memory_mib:
+        return Price(kind.shareable_mib, ask.cores, True, memory_mib - kind.shareable_mib)
     return Price(memory_mib, ask.cores, exclusive)
 
 

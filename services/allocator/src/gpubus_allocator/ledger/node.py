@@ -7,7 +7,7 @@ from gpubus.kube.objects import Node, NodeTaint
 from gpubus.protocol.health import NodeHealth
 from gpubus.protocol.inventory import Inventory
 from gpubus_allocator.ledger.cards import CardState
-from gpubus_allocator.ledger.entries import Booking
+from gpubus_allocator.ledger.entries import Booking, Reservation
 
 CARD_CORDON_ANNOTATION = "hami.io/device-cordon"
 
@@ -56,7 +56,7 @@ class NodeState:
 
     __slots__ = (
         "bookings", "cards", "facts", "health", "inventory", "name", "paused", "position",
-        "unreadable", "used",
+        "reservations", "unreadable", "used",
     )  # fmt: skip
 
     def __init__(self, name: str) -> None:
@@ -67,6 +67,7 @@ class NodeState:
         self.health: NodeHealth | None = None
         self.cards: list[CardState] = []
         self.bookings: dict[str, Booking] = {}
+        self.reservations: dict[str, Reservation] = {}
         self.used: dict[str, int] = {}
         self.unreadable = 0
         self.paused = False
@@ -81,36 +82,42 @@ class NodeState:
         return None if total is None else total - self.used.get(resource, 0)
 
     def charge(self, booking: Booking, sign: int) -> None:
-        for name, amount in booking.demand.items():
-            self.used[name] = self.used.get(name, 0) + sign * amount
+        used = self.used
+        for name, amount in booking.pod.demand.items():
+            used[name] = used.get(name, 0) + sign * amount
         self.unreadable += sign * bool(booking.unreadable)
         self._charge_cards(booking, sign)
 
     def set_cards(self, cards: list[CardState]) -> None:
         self.cards = cards
-        for booking in self.bookings.values():
+        for booking in self.occupants():
             self._charge_cards(booking, 1)
 
-    def judge_cards(self) -> bool:
+    def occupants(self) -> list[Booking]:
+        """The pods that are booked here, and those for which room is reserved."""
+        return [*self.bookings.values(), *(one.booking for one in self.reservations.values())]
+
+    def mark_cards(self) -> bool:
         """Marks the cards that take no pods; returns whether any mark changed."""
         groups = self.health.groups if self.health else ()
         verdicts = {device: group for group in groups for device in group.devices}
         cordoned = self.facts.cordoned_cards if self.facts else frozenset()
-        before = [(card.out, card.xid) for card in self.cards]
+        before = [(card.out, card.xid, card.degraded) for card in self.cards]
         for card in self.cards:
             found = [verdicts.get(device) for device in card.devices]
             fault = next((one for one in found if one and one.state == "unhealthy"), None)
             card.xid, card.indexed = fault.xid if fault else None, False
+            card.degraded = any(one and one.reason == "degraded" for one in found)
             if fault:
                 card.out = "unhealthy"
             elif not all(one and one.state == "healthy" for one in found):
                 card.out = "unknown"
             else:
                 card.out = "cordoned" if {card.uuid, card.gpu.uuid} & cordoned else None
-        return before != [(card.out, card.xid) for card in self.cards]
+        return before != [(card.out, card.xid, card.degraded) for card in self.cards]
 
     def _charge_cards(self, booking: Booking, sign: int) -> None:
-        if claims := booking.claims:
+        if uses := booking.uses:
             for card in self.cards:
-                if claim := claims.get(card.uuid) or claims.get(card.gpu.uuid):
-                    card.charge(claim, sign)
+                if use := uses.get(card.uuid) or uses.get(card.gpu.uuid):
+                    card.charge(use, sign)

@@ -36,32 +36,27 @@ class Quotas:
         self._quotas: dict[str, dict[str, ResourceQuota]] = {}
         self._used: dict[str, dict[QuotaScope, Amounts]] = {}
 
-    def set(self, quota: ResourceQuota) -> bool:
-        """Whether anything that counts has changed."""
-        namespace, uid = quota.metadata.namespace, quota.metadata.uid
-        before = self._quotas.get(namespace, {}).get(uid)
-        if before is None and not any(key in quota.spec.hard for key in self._parts):
-            return False
-        self._quotas.setdefault(namespace, {})[uid] = quota
-        return before is None or before.spec != quota.spec
-
-    def remove(self, uid: str) -> None:
-        self._quotas = {
-            namespace: kept
-            for namespace, quotas in self._quotas.items()
-            if (kept := {key: quota for key, quota in quotas.items() if key != uid})
-        }
+    def set(self, key: str, quota: ResourceQuota | None) -> bool:
+        """By namespace/name. Returns whether anything that counts has changed."""
+        namespace = key.partition("/")[0]
+        quotas = self._quotas.pop(namespace, {})
+        before = quotas.pop(key, None)
+        if quota and any(line in quota.spec.hard for line in self._parts):
+            quotas[key] = quota
+        if quotas:
+            self._quotas[namespace] = quotas
+        return (before and before.spec) != (quotas[key].spec if key in quotas else None)
 
     def charge(self, booking: Booking, sign: int) -> None:
         if not any(booking.quota_charge):
             return
-        scopes = self._used.setdefault(booking.scope.namespace, {})
-        pairs = zip(scopes.get(booking.scope, NO_CHARGE), booking.quota_charge, strict=True)
-        used = scopes[booking.scope] = Amounts(*(had + sign * more for had, more in pairs))
+        scopes = self._used.setdefault(booking.pod.scope.namespace, {})
+        pairs = zip(scopes.get(booking.pod.scope, NO_CHARGE), booking.quota_charge, strict=True)
+        used = scopes[booking.pod.scope] = Amounts(*(had + sign * more for had, more in pairs))
         if not any(used):
-            del scopes[booking.scope]
+            del scopes[booking.pod.scope]
         if not scopes:
-            del self._used[booking.scope.namespace]
+            del self._used[booking.pod.scope.namespace]
 
     def limited(self, namespace: str) -> bool:
         return namespace in self._quotas

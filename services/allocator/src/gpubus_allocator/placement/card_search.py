@@ -5,64 +5,66 @@ container meets only the sidecars declared before it, so each is then placed on 
 """
 
 from collections.abc import Hashable, Iterator, Sequence
+from itertools import accumulate
+
+from msgspec import Struct
 
 from gpubus.model.devices import ALL_CORES
+from gpubus.pods.assignment import ContainerDevices
 from gpubus.pods.preferences import Policy, Preferences
 from gpubus.pods.requests import Ask, Request
 from gpubus.pods.resource_names import ResourceNames
 from gpubus.protocol.allocations import AssignedDevice
-from gpubus_allocator.ledger.cards import CardState, price
+from gpubus_allocator.ledger.cards import CardState, busy_gpus, is_unbroken, price
 from gpubus_allocator.ledger.quota_charge import (
     NO_LIMIT,
     Amounts,
     device_charge,
 )
+from gpubus_allocator.placement.budget import Budget
 from gpubus_allocator.placement.card_sets import Choice, choices
-
-MAX_STEPS = 5000
 
 # Slots, MiB and cores.
 _Room = tuple[int, int, int]
+# The same, and the MiB that the container is given.
+_Cost = tuple[int, int, int, int]
 
 
-class SearchLimitError(Exception):
-    """`MAX_STEPS` sets of cards were tried on one node without an answer."""
+class Terms(Struct, frozen=True, kw_only=True, gc=False):
+    """What bears on the choice of cards, besides the request."""
+
+    policy: Policy
+    allowance: Amounts  # the quota left
+    names: ResourceNames
+    avoided_gpu: str | None = None  # used only if no other will do
 
 
 def fit(
-    cards: Sequence[CardState],
-    request: Request,
-    policy: Policy,
-    allowance: Amounts,
-    names: ResourceNames,
-) -> dict[str, tuple[AssignedDevice, ...]] | None:
-    """The devices for each container. `allowance` is the quota left."""
+    cards: Sequence[CardState], request: Request, terms: Terms, budget: Budget
+) -> ContainerDevices | None:
+    """The devices for each container. Raises `UnfinishedError`."""
     costs = []
     for ask in request.asks:
+        budget.spend(len(cards))
         cost = [_cost(ask, request.preferences, card) for card in cards]
         if len(cost) - cost.count(None) < ask.count:
             return None
         costs.append(cost)
-    search = _Search(cards, request, costs, policy, allowance, names)
+    search = _Search(cards, request, costs, terms, budget)
     return search.devices() if search.run() else None
 
 
-def _cost(ask: Ask, preferences: Preferences, card: CardState) -> _Room | None:
+def _cost(ask: Ask, preferences: Preferences, card: CardState) -> _Cost | None:
     """None unless the card could take this ask on its own."""
     if card.out or card.free_slots <= 0 or card.free_cores <= 0:
         return None
     quote = price(ask, preferences, card.kind)
     if isinstance(quote, str) or quote.memory_mib > card.free_mib or quote.cores > card.free_cores:
         return None
-    if quote.exclusive and not card.idle:
+    if (quote.exclusive and not card.idle) or (preferences.pins and not card.allows(preferences)):
         return None
-    for pin in preferences.pins:
-        names = {card.uuid, card.gpu.uuid}
-        if pin.applies_to == card.kind.family and (
-            names & pin.avoid or (pin.use and not names & pin.use)
-        ):
-            return None
-    return len(card.devices) if quote.exclusive else 1, quote.memory_mib, quote.cores
+    slots = len(card.devices) if quote.exclusive else 1
+    return slots, quote.memory_mib, quote.cores, quote.memory_mib + quote.extra_mib
 
 
 class _Search:
@@ -72,27 +74,28 @@ class _Search:
         self,
         cards: Sequence[CardState],
         request: Request,
-        costs: list[list[_Room | None]],
-        policy: Policy,
-        allowance: Amounts,
-        names: ResourceNames,
+        costs: list[list[_Cost | None]],
+        terms: Terms,
+        budget: Budget,
     ) -> None:
-        self._names = names
         self._cards = cards
         self._asks = asks = request.asks
         self._preferences = request.preferences
         self._costs = costs
-        self._direction = -1 if policy == "binpack" else 1
-        self._allowance = allowance
+        self._terms = terms
+        self._budget = budget
+        self._direction = -1 if terms.policy == "binpack" else 1
+        self._allowance = terms.allowance
         self._free = [(card.free_slots, card.free_mib, card.free_cores) for card in cards]
+        self._busy = busy_gpus(cards) if any(card.gpu.peers for card in cards) else None
         self._inits = [a for a, ask in enumerate(asks) if ask.role == "init"]
         self._sidecars = [a for a, ask in enumerate(asks) if ask.role == "sidecar"]
-        self._order = self._sidecars + sorted(
-            (a for a, ask in enumerate(asks) if ask.role == "app"), key=self._size, reverse=True
-        )
+        self._order = [a for a, ask in enumerate(asks) if ask.role == "app"]
+        if len(self._order) > 1:
+            self._order.sort(key=self._size, reverse=True)
+        self._order[:0] = self._sidecars
         self._chosen: dict[int, Choice] = {}
-        self._dead_ends: set[Hashable] = set()
-        self._steps = 0
+        self._dead_ends = budget.dead_ends
 
     def run(self) -> bool:
         if not self._extend(0, self._free, self._allowance):
@@ -116,7 +119,7 @@ class _Search:
                 device = AssignedDevice(
                     gpu=card.gpu.uuid,
                     device=spare[running[index] % len(spare)],
-                    memory_mib=cost[1],
+                    memory_mib=cost[3],
                     cores=cost[2],
                     slot=card.gpu.slot,
                     template=ask.template,
@@ -131,10 +134,14 @@ class _Search:
             return False
         if depth == len(self._order):
             return True
-        if self._dead_ends and (
-            self._state(depth, left, allowance) in self._dead_ends or self._too_little(depth, left)
-        ):
-            return False
+        # Most searches never turn back, and pruning would cost them more than the search itself.
+        if self._dead_ends and len(self._order) > 1:
+            state = self._state(depth, left, allowance)
+            if state in self._dead_ends:
+                return False
+            if self._too_little(depth, left):
+                self._dead_ends.add(state)
+                return False
         a = self._order[depth]
         for choice in self._choices(a, left, own=frozenset()):
             if after := self._spend(a, choice, left, allowance):
@@ -142,7 +149,7 @@ class _Search:
                 if self._extend(depth + 1, *after):
                     return True
                 del self._chosen[a]
-        if depth:
+        if len(self._order) > 1:
             self._dead_ends.add(self._state(depth, left, allowance))
         return False
 
@@ -159,7 +166,8 @@ class _Search:
 
     def _choices(self, a: int, left: list[_Room], own: frozenset[int]) -> Iterator[Choice]:
         slot_weight, core_weight, memory_weight = self._preferences.weights
-        ranks = []
+        ranks, busy, single = [], self._busy, self._asks[a].count == 1
+        self._budget.spend(len(left) * (2 + len(self._inits) // 4 + (not single) * len(left) // 2))
         for index, cost in enumerate(self._costs[a]):
             slots, memory_mib, cores = left[index]
             if cost is None or cost[0] > slots or cost[1] > memory_mib or cost[2] > cores:
@@ -172,10 +180,13 @@ class _Search:
             )
             ranks.append((
                 index not in own,
+                card.degraded,
+                card.gpu.uuid == self._terms.avoided_gpu,
                 card.kind.mig.memory_mib if card.kind.mig else 0,
-                sum(self._costs[init][index] is None for init in self._inits),
-                len(card.gpu.peers) * self._preferences.spare_links * (self._asks[a].count == 1),
+                sum(self._costs[init][index] is None for init in self._inits) if self._inits else 0,
+                len(card.gpu.peers) * self._preferences.spare_links * single,
                 -self._direction * spare,
+                single and busy is not None and is_unbroken(card, busy),
                 index,
             ))  # fmt: skip
         ranks.sort()
@@ -187,9 +198,7 @@ class _Search:
             same_numa=self._preferences.same_numa,
             prefer_neighbours=not own,
         ):
-            self._steps += 1
-            if self._steps > MAX_STEPS:
-                raise SearchLimitError
+            self._budget.spend(5 + len(left))
             yield choice
 
     def _spend(
@@ -201,7 +210,7 @@ class _Search:
             assert cost is not None
             left[index] = slots - cost[0], memory_mib - cost[1], cores - cost[2]
             if allowance != NO_LIMIT:
-                charge = device_charge(self._names, self._asks[a].resource, cost[1], cost[2])
+                charge = device_charge(self._terms.names, self._asks[a].resource, cost[3], cost[2])
                 if (rest := allowance.less(charge)) is None:
                     return None
                 allowance = rest
@@ -219,22 +228,26 @@ class _Search:
         )
 
     def _state(self, depth: int, left: list[_Room], allowance: Amounts) -> Hashable:
-        counts: dict[Hashable, int] = {}
-        for index in range(len(left)):
-            likeness = self._likeness(index, left)
-            counts[likeness] = counts.get(likeness, 0) + 1
-        return depth, allowance, frozenset(counts.items())
+        self._budget.spend(len(left) * (3 + len(self._asks) // 3))
+        numbers = self._budget.likenesses
+        alike = [self._likeness(index, left) for index in range(len(left))]
+        return depth, allowance, *sorted(numbers.setdefault(one, len(numbers)) for one in alike)
 
     def _too_little(self, depth: int, left: list[_Room]) -> bool:
-        """Whether what is still to be placed exceeds, in sum, the room that it could use."""
+        """Whether what is still to be placed exceeds the room that it could use: in sum, or in
+        how many containers each card has room for."""
         rest = self._order[depth:]
-        usable = [
-            amounts
-            for index, amounts in enumerate(left)
-            if any(_within(self._costs[a][index], amounts) for a in rest)
-        ]
-        return any(
-            sum(self._least(a, part) for a in rest) > sum(amounts[part] for amounts in usable)
+        self._budget.spend(2 * len(left) * len(rest))
+        usable, places = [], 0
+        for index, room in enumerate(left):
+            costs = [c for a in rest if (c := self._costs[a][index]) and _within(c, room)]
+            usable += [room] * bool(costs)
+            places += min(
+                sum(total <= room[part] for total in accumulate(sorted(c[part] for c in costs)))
+                for part in range(3)
+            )
+        return places < sum(self._asks[a].count for a in rest) or any(
+            sum(self._least(a, part) for a in rest) > sum(room[part] for room in usable)
             for part in range(3)
         )
 
@@ -245,5 +258,5 @@ class _Search:
         return self._least(a, 1), self._least(a, 2)
 
 
-def _within(cost: _Room | None, room: _Room) -> bool:
-    return cost is not None and cost[0] <= room[0] and cost[1] <= room[1] and cost[2] <= room[2]
+def _within(cost: _Cost, room: _Room) -> bool:
+    return cost[0] <= room[0] and cost[1] <= room[1] and cost[2] <= room[2]

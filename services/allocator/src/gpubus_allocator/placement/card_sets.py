@@ -42,13 +42,14 @@ def choices(
             yield from _whole_pairs(cards, pool, ask.count)
         return
     if prefer_neighbours and pools:
-        grown = [
-            found for pool in pools for found in _neighbourhoods(cards, pool, ask.count, apart)
-        ]
+        sound = [[index for index in pool if not cards[index].degraded] for pool in pools]
+        sound = [pool for pool in sound if len({*map(apart, pool)}) >= ask.count] or pools
+        grown = [one for pool in sound for one in _neighbourhoods(cards, pool, ask.count, apart)]
         if grown:
             yield max(grown, key=lambda found: found[0])[1]
     for pool in pools:
-        yield from _selections(_grouped(pool, likeness), ask.count, apart, ())
+        groups = _grouped(pool, lambda index: (likeness(index), cards[index].degraded))
+        yield from _selections(groups, ask.count, apart, ())
 
 
 def _grouped(indexes: list[int], key: Callable[[int], Hashable]) -> list[list[int]]:

@@ -3,110 +3,83 @@
 from collections.abc import Iterator
 
 from gpubus_allocator.ledger.entries import Candidate
-from gpubus_allocator.ledger.index.bits import union
-from gpubus_allocator.ledger.ledger import Ledger, Nominee
+from gpubus_allocator.ledger.ledger import Ledger
+from gpubus_allocator.ledger.volumes import NO_VOLUMES
+from gpubus_allocator.placement import pod_filters, volume_filters
+from gpubus_allocator.placement.budget import Budget
 
-# A reason code (after a colon, the resource), and the nodes left.
+# A reason code (after a colon, what it is about), and the nodes left.
 Stage = tuple[str, int]
 
 
-def filter_stages(
-    ledger: Ledger, candidate: Candidate, *, if_empty: bool = False
-) -> Iterator[Stage]:
-    """With `if_empty`, only the rules that no pod's departure could change."""
+def fixed_stages(ledger: Ledger, candidate: Candidate) -> Iterator[Stage]:
+    """The rules that no pod's departure could change."""
     ledger.refresh_indexes()
-    index = ledger.node_index
-    nodes = index.flags["managed"] | index.flags["dra"]
-    if candidate.bound_to:
-        nodes &= index.named(candidate.bound_to)
-    elif candidate.offered is not None:
-        nodes &= candidate.offered
+    index, asks = ledger.node_index, candidate.request.asks
+    nodes = index.flags["managed"] | index.flags["dra"] if asks else index.known
+    nodes &= index.named(candidate.bound_to) if candidate.bound_to else candidate.among
     yield "no_nodes", nodes
     if not candidate.bound_to:
         yield "node_selector", (nodes := index.selected_by(candidate, nodes))
-        taints = index.tainted_for(candidate, ("NoSchedule", "NoExecute"))
         yield "cordoned", (nodes := nodes & ~index.cordoned_for(candidate))
-        yield "taint", (nodes := nodes & ~taints)
-    yield "dra_node", (nodes := nodes & index.flags["managed"])
+        yield "taint", (nodes := nodes & ~index.repelling(candidate))
+        if candidate.pod.volumes is not NO_VOLUMES:
+            nodes = yield from volume_filters.reachable(ledger, candidate, nodes)
+    if asks:
+        yield "dra_node", (nodes := nodes & index.flags["managed"])
+        yield "agent_not_serving", nodes & index.flags["serving"]
+
+
+def filter_stages(ledger: Ledger, candidate: Candidate, budget: Budget) -> Iterator[Stage]:
+    for stage in fixed_stages(ledger, candidate):
+        yield stage
+    nodes = stage[1]
     if candidate.request.asks:
-        yield "agent_not_serving", (nodes := nodes & index.flags["serving"])
-        if not if_empty:
-            yield "unreadable_pod", (nodes := nodes & ~index.flags["unreadable"])
+        yield "unreadable_pod", (nodes := nodes & ~ledger.node_index.flags["unreadable"])
     if candidate.bound_to:
         return  # whoever bound it has answered for the rest
-    for resource, amount in candidate.demand.items():
-        optional = not ledger.in_cluster or resource in ledger.names.sizes
-        nodes = index.with_room(resource, amount, nodes, optional=optional, if_empty=if_empty)
+    for resource, amount in candidate.pod.demand.items():
+        nodes = _with_room(ledger, resource, amount, nodes, if_empty=False)
         yield f"insufficient_resource:{resource}", nodes
-    if not if_empty:
-        yield "anti_affinity", (nodes := nodes & ~_repelling(ledger, candidate))
-        yield "nominated", (nodes := nodes & ~_promised(ledger, candidate))
-        yield "held", nodes & ~_held(ledger, candidate)
+    yield from neighbour_stages(ledger, candidate, nodes, budget)
 
 
-def passing(ledger: Ledger, candidate: Candidate, *, if_empty: bool = False) -> int:
-    for _, nodes in filter_stages(ledger, candidate, if_empty=if_empty):
+def neighbour_stages(
+    ledger: Ledger, candidate: Candidate, nodes: int, budget: Budget
+) -> Iterator[Stage]:
+    """The rules by which other pods keep this one away, whatever room there is."""
+    if candidate.pod.volumes is not NO_VOLUMES:
+        nodes = yield from volume_filters.attachable(ledger, candidate.pod.volumes, nodes)
+    yield from pod_filters.stages(ledger, candidate, nodes, budget)
+
+
+def passing(ledger: Ledger, candidate: Candidate, budget: Budget) -> int:
+    return last(filter_stages(ledger, candidate, budget))
+
+
+def suitable(ledger: Ledger, candidate: Candidate) -> int:
+    """The nodes that could take the pod if they were empty."""
+    nodes = last(fixed_stages(ledger, candidate))
+    for resource, amount in () if candidate.bound_to else candidate.pod.demand.items():
+        nodes = _with_room(ledger, resource, amount, nodes, if_empty=True)
+    return nodes and ledger.card_index.nodes_if_empty(candidate.request, nodes)
+
+
+def last(stages: Iterator[Stage], nodes: int = 0) -> int:
+    """The nodes that pass every stage; `nodes` if there is none."""
+    for _, nodes in stages:
         if not nodes:
-            return 0
+            break
     return nodes
 
 
-def domain(ledger: Ledger, topology_key: str, name: str) -> int:
-    """The nodes that have the same value for that label as the named one."""
-    facts = ledger.nodes[name].facts
-    if facts is None or topology_key not in facts.labels:
-        return 0
-    return ledger.node_index.labelled(topology_key, facts.labels[topology_key])
+def is_optional(ledger: Ledger, resource: str) -> bool:
+    """Whether a node that does not list the resource has no limit on it."""
+    return not ledger.in_cluster or resource in ledger.names.sizes
 
 
-def _repelling(ledger: Ledger, candidate: Candidate) -> int:
-    return union(domain(ledger, *where) for where in ledger.anti_affinity.against(candidate))
-
-
-def _held(ledger: Ledger, candidate: Candidate) -> int:
-    named = ledger.node_index.named
-    return union(named(name) for name, rank in ledger.holds.items() if rank < candidate.rank)
-
-
-def _promised(ledger: Ledger, candidate: Candidate) -> int:
-    """Nodes where this pod would take the room made for a pod of the same or a higher priority."""
-    by_node: dict[str, list[Nominee]] = {}
-    for uid, nominee in ledger.nominees.items():
-        other = nominee.candidate
-        if (
-            uid != candidate.uid
-            and uid not in ledger.bookings
-            and other.priority >= candidate.priority
-        ):
-            by_node.setdefault(other.nominated_to, []).append(nominee)
-    return union(
-        ledger.nodes[name].bit
-        for name, nominees in by_node.items()
-        if name in ledger.nodes and _in_the_way(ledger, candidate, name, nominees)
+def _with_room(ledger: Ledger, resource: str, amount: int, nodes: int, *, if_empty: bool) -> int:
+    optional = is_optional(ledger, resource)
+    return ledger.node_index.with_room(
+        resource, amount, nodes, optional=optional, if_empty=if_empty
     )
-
-
-def _in_the_way(ledger: Ledger, candidate: Candidate, name: str, nominees: list[Nominee]) -> bool:
-    node = ledger.nodes[name]
-    for resource, amount in candidate.demand.items():
-        free = node.free(resource)
-        promised = sum(nominee.candidate.demand.get(resource, 0) for nominee in nominees)
-        if free is not None and amount > free - promised:
-            return True
-    for nominee in nominees:
-        # A nominee's cards are not chosen yet, so all are kept for it. Two nominees do not keep
-        # each other out.
-        if (
-            nominee.candidate.request.asks
-            and candidate.request.asks
-            and candidate.nominated_to != name
-        ):
-            return True
-        namespace = nominee.candidate.scope.namespace
-        for term in nominee.anti_affinity:
-            in_domain = node.facts is not None and term.topology_key in node.facts.labels
-            if in_domain and ledger.anti_affinity.repels(
-                term, namespace, candidate.scope.namespace, candidate.labels
-            ):
-                return True
-    return False

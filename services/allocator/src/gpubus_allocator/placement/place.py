@@ -1,102 +1,78 @@
-"""The one placement function. It books nothing."""
-
-from collections.abc import Iterator
+"""The one placement function. It books nothing. All here may raise `UnfinishedError`."""
 
 from msgspec import Struct
 
 from gpubus.pods.assignment import Assignment
 from gpubus.pods.preferences import Policy
-from gpubus.pods.requests import Request
 from gpubus_allocator.ledger.entries import Candidate
-from gpubus_allocator.ledger.index.bits import in_at_least
 from gpubus_allocator.ledger.index.cards import largest_first
 from gpubus_allocator.ledger.ledger import Ledger
 from gpubus_allocator.ledger.node import NodeState
 from gpubus_allocator.ledger.quota_charge import asked_charge
-from gpubus_allocator.placement.card_search import SearchLimitError, fit
+from gpubus_allocator.placement.budget import Budget, UnfinishedError
+from gpubus_allocator.placement.card_search import Terms, fit
 from gpubus_allocator.placement.node_filters import passing
-from gpubus_allocator.placement.wait_reasons import SEARCH_LIMIT, Waiting, explain
+from gpubus_allocator.placement.node_order import tiers
 
-MAX_NODES_AT_SEARCH_LIMIT = 3
+_AS_IT_IS = "as it is"  # the kind of search, beside those that suppose evictions
+_NODE_UNITS = 20
 
 
 class Policies(Struct, frozen=True):
-    """For pods that name none."""
-
-    node: Policy = "binpack"
+    node: Policy = "binpack"  # for pods that name none
     card: Policy = "binpack"
+    preemption: bool = True
+    topology_labels: tuple[str, ...] = ()  # whose domains gangs prefer
 
 
-def decide(ledger: Ledger, candidate: Candidate, policies: Policies) -> Assignment | Waiting:
-    try:
-        return place(ledger, candidate, policies) or explain(ledger, candidate)
-    except SearchLimitError:
-        return SEARCH_LIMIT
-
-
-def place(ledger: Ledger, candidate: Candidate, policies: Policies) -> Assignment | None:
-    """The best node and its devices. The indexes rule nodes out; only `fit` rules one in.
-
-    Raises `SearchLimitError` when nothing was found but something may have been missed.
-    """
-    request = candidate.request
-    nodes = _candidates(ledger, candidate)
-    spread = (request.preferences.node_policy or policies.node) == "spread"
-    best = ledger.node_index.fullness.lowest if spread else ledger.node_index.fullness.highest
-    misses = unfinished = 0
-    for tier in _tiers(ledger, candidate, nodes):
-        while tier & nodes and unfinished < MAX_NODES_AT_SEARCH_LIMIT:
-            node = ledger.members.first(best(tier & nodes))
-            try:
-                if record := fit_node(ledger, node, candidate, policies):
-                    return record
-            except SearchLimitError:
-                unfinished += 1
-            nodes ^= node.bit
-            misses += 1
-            if misses == 1:
-                nodes = ledger.card_index.nodes_for_all(request, nodes)
-    if unfinished:
-        raise SearchLimitError
+def place(
+    ledger: Ledger, candidate: Candidate, policies: Policies, budget: Budget
+) -> Assignment | None:
+    """The best node and its devices. The indexes rule nodes out; only `fit` rules one in."""
+    request, fullness = candidate.request, ledger.node_index.fullness
+    nodes = likely_nodes(ledger, candidate, budget) & ~budget.ruled_out.get(_AS_IT_IS, 0)
+    packing = (request.preferences.node_policy or policies.node) == "binpack"
+    best = fullness.highest if packing else fullness.lowest
+    missed = False
+    for some in (nodes & ~budget.postponed, nodes & budget.postponed):
+        for tier in tiers(ledger, candidate, some, budget, packing=packing) if some else ():
+            while tier := tier & nodes:
+                node = ledger.members.first(best(tier))
+                try:
+                    if assignment := fit_node(ledger, node, candidate, policies, budget):
+                        return assignment
+                except UnfinishedError:
+                    budget.postponed |= node.bit
+                    raise
+                budget.rule_out(_AS_IT_IS, node.bit)
+                nodes ^= node.bit
+                if not missed:
+                    missed, nodes = True, ledger.card_index.nodes_for_all(request, nodes)
     return None
 
 
-def feasible(ledger: Ledger, candidate: Candidate, policies: Policies) -> int:
-    """Every node that could take the pod."""
-    nodes = _candidates(ledger, candidate)
-    if _index_is_exact(candidate.request) and not ledger.quotas.limited(candidate.scope.namespace):
-        return nodes
-    nodes = ledger.card_index.nodes_for_all(candidate.request, nodes)
-    unfinished = 0
-    for node in ledger.members.within(nodes):
-        try:
-            if unfinished < MAX_NODES_AT_SEARCH_LIMIT and fit_node(
-                ledger, node, candidate, policies
-            ):
-                continue
-        except SearchLimitError:
-            unfinished += 1
-        nodes ^= node.bit
-    return nodes
-
-
-def _candidates(ledger: Ledger, candidate: Candidate) -> int:
+def likely_nodes(ledger: Ledger, candidate: Candidate, budget: Budget) -> int:
     """A first, cheap cut: the largest ask rules out most nodes."""
     request = candidate.request
-    nodes = passing(ledger, candidate)
-    if nodes and ledger.quotas.limited(candidate.scope.namespace):
-        nodes = _within_quota(ledger, candidate, nodes)
+    nodes = passing(ledger, candidate, budget)
+    if not (nodes and within_quota(ledger, candidate)):
+        return 0
     return ledger.card_index.nodes_for(largest_first(request)[:1], request.preferences, nodes)
 
 
 def fit_node(
-    ledger: Ledger, node: NodeState, candidate: Candidate, policies: Policies
+    ledger: Ledger, node: NodeState, candidate: Candidate, policies: Policies, budget: Budget
 ) -> Assignment | None:
+    """Looks only at the node's cards, and at the quota."""
+    budget.spend(_NODE_UNITS)
     request = candidate.request
-    policy = request.preferences.card_policy or policies.card
-    containers = fit(
-        node.cards, request, policy, ledger.quotas.allowance(candidate.scope), ledger.names
+    terms = Terms(
+        policy=request.preferences.card_policy or policies.card,
+        allowance=ledger.quotas.allowance(candidate.pod.scope),
+        names=ledger.names,
+        avoided_gpu=_only_gpu_of_replicas(ledger, node, candidate),
     )
+    containers = fit(node.cards, request, terms, budget)
     if containers is None:
         return None
     used = {device.gpu for devices in containers.values() for device in devices}
@@ -104,32 +80,28 @@ def fit_node(
     return Assignment(uid=candidate.uid, node=node.name, containers=containers, models=models)
 
 
-def _index_is_exact(request: Request) -> bool:
-    return len(request.asks) <= 1 and all(ask.count == 1 for ask in request.asks)
-
-
-def _within_quota(ledger: Ledger, candidate: Candidate, nodes: int) -> int:
-    """Spares a search of every node when even the cheapest cards are beyond the quota."""
+def within_quota(ledger: Ledger, candidate: Candidate) -> bool:
+    """False if even the cheapest cards are beyond the quota, which spares a search of all nodes."""
+    scope = candidate.pod.scope
+    if not ledger.quotas.limited(scope.namespace):
+        return True
     cheapest = []
     for ask in candidate.request.asks:
         costs = ledger.card_index.prices(ask, candidate.request.preferences).values()
-        least_mib = min((cost.memory_mib for cost in costs), default=0)
+        least_mib = min((cost.given_mib for cost in costs), default=0)
         cheapest.append((ask, least_mib, min((cost.cores for cost in costs), default=0)))
-    allowance = ledger.quotas.allowance(candidate.scope)
-    return nodes if allowance.less(asked_charge(ledger.names, cheapest)) else 0
+    return ledger.quotas.allowance(scope).less(asked_charge(ledger.names, cheapest)) is not None
 
 
-def _tiers(ledger: Ledger, candidate: Candidate, nodes: int) -> Iterator[int]:
-    """Nodes in order of preference: untainted first, and the smallest MIG instance that will do."""
-    if not nodes:
-        return
-    request, index = candidate.request, ledger.card_index
-    avoided = ledger.node_index.tainted_for(candidate, ("PreferNoSchedule",))
-    for among in (nodes & ~avoided, nodes & avoided):
-        if among and request.asks:
-            ask = request.asks[0]
-            prices = index.prices(ask, request.preferences)
-            for size in sorted({kind.mig.memory_mib for kind in prices if kind.mig})[:-1]:
-                small = {k: p for k, p in prices.items() if not k.mig or k.mig.memory_mib <= size}
-                yield in_at_least(ask.count, index.cards_for(small, request.preferences, among))
-        yield among
+def _only_gpu_of_replicas(ledger: Ledger, node: NodeState, candidate: Candidate) -> str | None:
+    """The GPU whose failure would end all of the pod's fellow replicas, if there is one."""
+    owner = candidate.pod.replica_of
+    nodes = ledger.pod_index.replicas.get(owner)
+    if not nodes or nodes.keys() != {node.name} or candidate.request.preferences.card_policy:
+        return None
+    gpus = [
+        {use.gpu for use in booking.uses.values()}
+        for booking in node.occupants()
+        if booking.pod.replica_of == owner and not booking.terminating
+    ]
+    return min(set.intersection(*gpus), default=None)

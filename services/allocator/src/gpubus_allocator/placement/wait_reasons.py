@@ -1,23 +1,27 @@
 """Why a pod waits, in words that its owner can act on."""
 
 from collections import Counter
+from contextlib import suppress
 from itertools import islice, pairwise
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from gpubus.model.devices import ALL_CORES
 from gpubus.pods.requests import Ask
 from gpubus.pods.resource_names import MIG_PREFIX
 from gpubus_allocator.ledger.cards import Kind, Price, price
-from gpubus_allocator.ledger.entries import Candidate
-from gpubus_allocator.ledger.index.bits import in_at_least
-from gpubus_allocator.ledger.index.cards import Lane
+from gpubus_allocator.ledger.entries import ALL_NODES, Candidate
+from gpubus_allocator.ledger.index.bits import in_at_least, union
+from gpubus_allocator.ledger.index.cards import Lane, largest_first
 from gpubus_allocator.ledger.ledger import Ledger
 from gpubus_allocator.ledger.quota_charge import (
     NO_LIMIT,
 )
-from gpubus_allocator.placement.card_search import MAX_STEPS, SearchLimitError, fit
-from gpubus_allocator.placement.node_filters import filter_stages
+from gpubus_allocator.placement.budget import Budget, UnfinishedError
+from gpubus_allocator.placement.card_search import Terms, fit
+from gpubus_allocator.placement.node_filters import filter_stages, suitable
+from gpubus_allocator.placement.place import Policies, place
 
 # Format: `plural verb|singular verb|rest of the sentence`.
 _NODE_PHRASES = {
@@ -29,8 +33,12 @@ _NODE_PHRASES = {
     "unreadable_pod": "run|runs| a pod whose devices cannot be read",
     "insufficient_resource": "have|has| too little {} free",
     "anti_affinity": "run|runs| a pod whose anti-affinity excludes it",
-    "nominated": "are|is| promised to a nominated pod",
-    "held": "are|is| kept for a pod that has waited longer",
+    "own_anti_affinity": "are|is| near a pod that its anti-affinity excludes",
+    "pod_affinity": "are|is| near no pod that its affinity asks for",
+    "topology_spread": "would break|would break| its spread over {}",
+    "host_port": "have|has| host port {} in use",
+    "volume_zone": "cannot reach|cannot reach| the volume of its claim {}",
+    "attach_limit": "have|has| as many volumes attached as the driver allows",
 }
 # From the nearest miss to the farthest.
 _CARD_PHRASES = {
@@ -48,12 +56,31 @@ _CARD_PHRASES = {
     "mode_mismatch": "are|is| in another vgpu-mode",
     "model_mismatch": "are|is| of a model that it excludes",
 }
+# These concern the pod, and rule out all nodes at once.
+_POD_PHRASES = {
+    "volume_claim": "its claim {}",
+    "needs_kube_scheduler": "its claim {} is not bound, so it needs schedulerName: gpubus-extended",
+    "volume_in_use": "its claim {} is ReadWriteOncePod, and another pod uses it",
+}
+_RESERVED_CODES = {
+    "preemption": "nominated",
+    "nominated": "nominated",
+    "replacement": "nominated",
+    "starvation": "held",
+}
+_KEPT = {
+    "nominated": "is promised to a nominated pod",
+    "held": "is kept for a pod that has waited longer",
+}
+_ORDINALS = ("first", "second", "third", "fourth", "fifth", "sixth", "seventh", "eighth")
 _STATE_CODES = {
     "unhealthy": "cards_unhealthy",
     "unknown": "cards_unknown",
     "cordoned": "cards_cordoned",
 }
 _NODES_SAMPLED = 20
+_RESERVATIONS_SAMPLED = 1000
+_RESERVED_NODES_TRIED = 3
 
 
 class Waiting(Struct, frozen=True):
@@ -63,27 +90,64 @@ class Waiting(Struct, frozen=True):
 
 SEARCH_LIMIT = Waiting(
     "search_limit",
-    f"no arrangement of its containers was found in {MAX_STEPS} steps; "
+    "no arrangement of its containers was found within the limit of the search; "
     "give fewer containers a device, or make more of their requests alike",
 )
 
 
-def explain(ledger: Ledger, candidate: Candidate) -> Waiting:
-    """For a pod that `place` found no node for."""
-    stages = list(filter_stages(ledger, candidate))
+def explain(ledger: Ledger, candidate: Candidate, budget: Budget) -> Waiting:
+    """For a pod that `place` found no node for. Raises `UnfinishedError`."""
+    stages = list(filter_stages(ledger, candidate, budget))
     if not stages[0][1]:
         where = f"node {candidate.bound_to} has no" if candidate.bound_to else "no node has a"
-        if candidate.offered is not None:
+        if candidate.among != ALL_NODES:
             where = "no node that its own rules allow has a"
         return Waiting("no_nodes", f"{where} gpubus agent")
-    dropped = [
-        (code, before ^ after) for (_, before), (code, after) in pairwise(stages) if before != after
-    ]
-    clauses = [_node_clause(ledger, code, nodes) for code, nodes in reversed(dropped)]
+    if reserved := _explain_reserved(ledger, candidate):
+        return reserved
+    dropped: dict[str, int] = {}
+    for (_, before), (code, after) in pairwise(stages):
+        if before != after:
+            dropped[code] = dropped.get(code, 0) | before ^ after
+    clauses = [_node_clause(ledger, code, nodes) for code, nodes in reversed(dropped.items())]
     if nodes := stages[-1][1]:
         on_cards = _explain_cards(ledger, candidate, nodes)
         return Waiting(on_cards.reason, "; ".join([on_cards.message, *clauses]))
-    return Waiting(dropped[-1][0].partition(":")[0], "; ".join(clauses))
+    return Waiting([*dropped][-1].partition(":")[0], "; ".join(clauses))
+
+
+def for_gang(member: Waiting, fitting: int, needed: int, required_label: str | None) -> Waiting:
+    """`member` is why the first member that did not fit did not."""
+    if member.reason == "quota_exceeded" or member is SEARCH_LIMIT:
+        reason = member.reason
+    else:
+        reason = "gang_does_not_fit"
+    within = f" with one value of {required_label}" if required_label else ""
+    which = f"the {_ORDINALS[fitting]}" if fitting < len(_ORDINALS) else "the next"
+    joint = " " if member.message.startswith(("needs", "would")) else " does not: "
+    return Waiting(
+        reason, f"{fitting} of {needed} members fit{within}; {which}{joint}{member.message}"
+    )
+
+
+def _explain_reserved(ledger: Ledger, candidate: Candidate) -> Waiting | None:
+    """If the pod would fit, but for room that is kept for another."""
+    codes = {
+        one.booking.node: _RESERVED_CODES[one.cause]
+        for one in islice(ledger.reservations.values(), _RESERVATIONS_SAMPLED)
+        if one.cause != "binding"
+    }
+    nodes = codes and suitable(ledger, candidate) & union(map(ledger.node_index.named, codes))
+    budget = Budget()
+    for node in islice(ledger.members.within(nodes or 0), _RESERVED_NODES_TRIED):
+        with ledger.what_if(), suppress(UnfinishedError):
+            for uid, one in list(node.reservations.items()):
+                if one.cause != "binding":
+                    ledger.reserve(uid, None)
+            if place(ledger, replace(candidate, among=node.bit), Policies(), budget):
+                code = codes[node.name]
+                return Waiting(code, f"the room that it needs on {node.name} {_KEPT[code]}")
+    return None
 
 
 def _counted(count: int, noun: str, phrase: str) -> str:
@@ -93,10 +157,12 @@ def _counted(count: int, noun: str, phrase: str) -> str:
 
 def _node_clause(ledger: Ledger, code: str, nodes: int) -> str:
     code, _, resource = code.partition(":")
+    if code in _POD_PHRASES:
+        return _POD_PHRASES[code].format(resource)
     clause = _counted(nodes.bit_count(), "node", _NODE_PHRASES[code].format(resource))
     if code == "unreadable_pod":
         bookings = ledger.members.first(nodes).bookings.values()
-        clause += f" ({next(booking.pod for booking in bookings if booking.unreadable)})"
+        clause += f" ({next(booking.pod.key for booking in bookings if booking.unreadable)})"
     inventory = ledger.members.first(nodes).inventory
     if code == "agent_not_serving" and inventory and inventory.delivery.problem:
         clause += f" ({inventory.node}: {inventory.delivery.problem})"
@@ -105,10 +171,10 @@ def _node_clause(ledger: Ledger, code: str, nodes: int) -> str:
 
 def _explain_cards(ledger: Ledger, candidate: Candidate, nodes: int) -> Waiting:
     request = candidate.request
-    for ask in request.asks:
+    for ask in largest_first(request):
         if not ledger.card_index.nodes_for([ask], request.preferences, nodes):
             return _explain_ask(ledger, candidate, ask, nodes)
-    limits = list(ledger.quotas.limits(candidate.scope))
+    limits = list(ledger.quotas.limits(candidate.pod.scope))
     if limits and _fits_without_quota(ledger, candidate, nodes):
         used = ", ".join(
             f"{limit.quota} allows {limit.hard} {limit.key} and {limit.used} are in use"
@@ -126,12 +192,13 @@ def _explain_cards(ledger: Ledger, candidate: Candidate, nodes: int) -> Waiting:
 
 
 def _fits_without_quota(ledger: Ledger, candidate: Candidate, nodes: int) -> bool:
-    request = candidate.request
-    nodes = ledger.card_index.nodes_for(request.asks, request.preferences, nodes)
+    request, budget = candidate.request, Budget()
+    nodes = ledger.card_index.nodes_for(largest_first(request), request.preferences, nodes)
+    terms = Terms(policy="binpack", allowance=NO_LIMIT, names=ledger.names)
     sample = islice(ledger.members.within(nodes), _NODES_SAMPLED)
     try:
-        return any(fit(node.cards, request, "binpack", NO_LIMIT, ledger.names) for node in sample)
-    except SearchLimitError:
+        return any(fit(node.cards, request, terms, budget) for node in sample)
+    except UnfinishedError:
         return False
 
 
@@ -156,7 +223,7 @@ def _explain_ask(ledger: Ledger, candidate: Candidate, ask: Ask, nodes: int) -> 
     container = f"container {ask.container} " if len(candidate.request.asks) > 1 else ""
     clauses = [f"{container}needs {_need(ask, preferences.alone)}"]
     if counts["fits"]:
-        clauses.append(f"no node has more than {_most_fitting(ledger, candidate, ask, nodes)}")
+        clauses[0] += f", and {_most_fitting(ledger, candidate, ask, nodes)}"
     elif not codes:
         return Waiting("no_such_device", f"{clauses[0]}; no node has {ask.resource}")
     for code in codes:
@@ -188,12 +255,11 @@ def _misses(
     }
 
 
-def _most_fitting(ledger: Ledger, candidate: Candidate, ask: Ask, nodes: int) -> int:
+def _most_fitting(ledger: Ledger, candidate: Candidate, ask: Ask, nodes: int) -> str:
     index, preferences = ledger.card_index, candidate.request.preferences
     lanes = index.cards_for(index.prices(ask, preferences), preferences, nodes)
-    return next(
-        count for count in range(min(ask.count, len(lanes)), 0, -1) if in_at_least(count, lanes)
-    )
+    count = next(n for n in range(min(ask.count, len(lanes)), 0, -1) if in_at_least(n, lanes))
+    return f"{ledger.members.first(in_at_least(count, lanes)).name} has {count}"
 
 
 def _need(ask: Ask, alone: bool) -> str:

@@ -1,16 +1,14 @@
 """Answers the command line's and the dashboard's questions. None of them changes anything."""
 
-from datetime import UTC, datetime
-from itertools import islice
+import asyncio
+import time
 from uuid import uuid4
 
 from msgspec.structs import replace
 
 from gpubus.base.errors import UserError, suggest
 from gpubus.bus.connection import Bus
-from gpubus.kube.objects import Pod
 from gpubus.protocol import subjects
-from gpubus.protocol.allocations import Allocation
 from gpubus.protocol.allocator import (
     MAX_LIVE_PLAN_PODS,
     Allocations,
@@ -24,53 +22,56 @@ from gpubus.protocol.allocator import (
 )
 from gpubus.protocol.messages import Message
 from gpubus_allocator.queries.explanation import current_state, explain_pod
-from gpubus_allocator.scheduling.engine import Engine
-from gpubus_allocator.scheduling.plan import plan_one
+from gpubus_allocator.scheduling.plan import Plan
+from gpubus_allocator.scheduling.scheduler import Scheduler
 
-_HOLDERS_PER_PAGE = 2500  # with a node's worth more, well within NATS's 1 MiB
+_CARDS_PER_PAGE = 2500  # with a node's worth more, well within NATS's 1 MiB
 _WAITING_PODS_LISTED = 200
-_PODS_COMPARED = 500
+_PODS_COMPARED = 200
+_PLAN_SLICE_SECONDS = 0.01
+_PLAN_SECONDS = 8.0  # The asker waits for 10.
 
 
 class QueryHandlers:
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
-        self._ledger = engine.ledger
+    """Serves one request of each kind at a time."""
+
+    def __init__(self, scheduler: Scheduler) -> None:
+        self._scheduler = scheduler
+        self._ledger = scheduler.ledger
 
     async def serve(self, bus: Bus) -> None:
-        await bus.answer(subjects.HOLDERS(), BookedCardsQuery, self._holders)
+        await bus.answer(subjects.HOLDERS(), BookedCardsQuery, self._booked_cards)
         await bus.answer(subjects.WAITING(), Message, self._waiting)
         await bus.answer(subjects.EXPLAIN(), PodName, self._explain)
         await bus.answer(subjects.PLAN(), Submission, self._plan)
 
-    async def _holders(self, query: BookedCardsQuery) -> BookedCards:
+    async def _booked_cards(self, query: BookedCardsQuery) -> BookedCards:
         nodes: dict[str, list[BookedCard]] = {}
         total = 0
         names = self._ledger.nodes.keys() & {query.node} if query.node else self._ledger.nodes
         for name in sorted(name for name in names if name > query.after):
-            if total >= _HOLDERS_PER_PAGE:
+            if total >= _CARDS_PER_PAGE:
                 return BookedCards(nodes=nodes, more=True)
-            if holders := [
-                BookedCard(booking.pod, card, claim.devices, claim.memory_mib, claim.cores)
+            if booked := [
+                BookedCard(booking.pod.key, card, use.devices, use.memory_mib, use.cores)
                 for booking in self._ledger.nodes[name].bookings.values()
-                for card, claim in booking.claims.items()
+                for card, use in booking.uses.items()
             ]:
-                nodes[name] = holders
-                total += len(holders)
+                nodes[name] = booked
+                total += len(booked)
         return BookedCards(nodes=nodes, more=False)
 
     async def _waiting(self, _: Message) -> WaitingPods:
-        engine = self._engine
-        oldest = islice(engine.waiting, _WAITING_PODS_LISTED)
-        pods = tuple(current_state(engine, engine.pods[uid]) for uid in oldest)
-        return WaitingPods(pods=pods, total=len(engine.waiting))
+        waiting = self._scheduler.states.waiting()
+        pods = (current_state(self._scheduler, pod) for pod, _ in waiting[:_WAITING_PODS_LISTED])
+        return WaitingPods(pods=tuple(pods), total=len(waiting))
 
     async def _explain(self, name: PodName) -> Explanation:
         key = f"{name.namespace}/{name.name}"
-        if pod := self._engine.find(key):
-            return explain_pod(self._engine, pod)
-        keys = [pod.key for pod in self._engine.pods.unbound.values()]
-        keys += (booking.pod for booking in self._ledger.bookings.values())
+        if pod := self._scheduler.states.find(key):
+            return explain_pod(self._scheduler, pod)
+        keys = [pod.key for pod in self._scheduler.states.pods.unbound.values()]
+        keys += (booking.pod.key for booking in self._ledger.bookings.values())
         # Only likely ones are compared: difflib would take seconds over a large cluster.
         elsewhere = [one for one in keys if one.endswith(f"/{name.name}")][:1]
         nearby = [one for one in keys if one.startswith(f"{name.namespace}/")][:_PODS_COMPARED]
@@ -78,21 +79,32 @@ class QueryHandlers:
         raise UserError(f"no pod {key} is waiting or running{hint}")
 
     async def _plan(self, submission: Submission) -> Allocations:
-        """Books and releases within one turn of the event loop, so nobody else sees it."""
+        """In slices of a what-if, between which the real pods are placed as ever."""
         if len(submission.pods) > MAX_LIVE_PLAN_PODS:
             raise UserError(f"a live plan takes at most {MAX_LIVE_PLAN_PODS} pods")
-        engine, booked = self._engine, []
-        now = datetime.now(UTC).isoformat(timespec="microseconds")  # behind the pods that wait
-
-        def try_out(pod: Pod) -> Allocation:
-            if existing := engine.pods.get(pod.metadata.uid):  # as from `kubectl get -o yaml`
-                return current_state(engine, existing)
-            booked.append(uid := str(uuid4()))
-            newcomer = replace(pod, metadata=replace(pod.metadata, uid=uid, creation_timestamp=now))
-            return plan_one(self._ledger, newcomer, engine.policies)
-
-        try:
-            return Allocations(pods=tuple(map(try_out, submission.pods)))
-        finally:
-            for uid in booked:
-                self._ledger.release(uid)
+        scheduler, known = self._scheduler, self._scheduler.states.pods
+        # A pod that exists, as from `kubectl get -o yaml`, is shown as it is.
+        existing = {
+            index: current_state(scheduler, known[pod.metadata.uid])
+            for index, pod in enumerate(submission.pods)
+            if pod.metadata.uid in known
+        }
+        new = (
+            replace(pod, metadata=replace(pod.metadata, uid=str(uuid4())))
+            for index, pod in enumerate(submission.pods)
+            if index not in existing
+        )
+        plan = Plan(self._ledger, new, scheduler.policies, created_at=time.time())
+        steps, what_if = plan.steps(), self._ledger.what_if()
+        deadline = time.monotonic() + _PLAN_SECONDS
+        while (began := time.monotonic()) < deadline:
+            with what_if:
+                resumed = time.monotonic()
+                if all(time.monotonic() < resumed + _PLAN_SLICE_SECONDS for _ in steps):
+                    planned = iter(plan.allocations)
+                    indexes = range(len(submission.pods))
+                    return Allocations(
+                        pods=tuple(existing.get(n) or next(planned) for n in indexes)
+                    )
+            await asyncio.sleep((time.monotonic() - began) / 2)
+        raise UserError("the plan took too long; give fewer pods, or plan on a file with --fleet")

@@ -1,46 +1,44 @@
-"""Waiting pods, and what wakes them. No I/O.
+"""Waiting workloads in their order, and what wakes them.
 
-Pods that placement cannot tell apart form one group, so a thousand of them cost one attempt.
-A group that did not fit is parked, and a release wakes only those that it could satisfy.
+Pods that placement cannot tell apart form one class, so a thousand of them cost one attempt. A
+class that did not fit is parked until something happens that could help it. A gang is a class of
+its own, for which one member stands.
 """
 
 import heapq
 from collections import OrderedDict
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from itertools import count, islice
 
-from gpubus.model.devices import ALL_CORES
 from gpubus_allocator.ledger.entries import Candidate, Rank
-from gpubus_allocator.ledger.index.bits import Column, Members, Tags, union
-from gpubus_allocator.ledger.ledger import Ledger, Openings
-from gpubus_allocator.ledger.node import NodeState
-from gpubus_allocator.ledger.quota_charge import UNLIMITED
-from gpubus_allocator.placement.node_filters import passing
+from gpubus_allocator.ledger.ledger import Ledger
+from gpubus_allocator.ledger.openings import Openings
+from gpubus_allocator.placement.budget import Budget
 from gpubus_allocator.placement.wait_reasons import Waiting
+from gpubus_allocator.scheduling.parking import Parking
 
 _RECOUNT_SECONDS = 30.0
 _REWRITES_PER_SECOND = 100
-_GROUPS_PER_REFRESH = 5
-
-# Cards, idle cards, MiB and cores on one card, CPU, memory.
-_Room = tuple[int, int, int, int, int, int]
+_CLASSES_PER_REFRESH = 5
 
 
-class Group:
-    __slots__ = ("explained_at", "key", "members", "order", "position", "potential", "waiting")
+class PodClass:
+    """Waiting pods that are alike. It is ready, parked or set aside for a long search."""
+
+    __slots__ = ("budget", "explained_at", "key", "members", "order", "parked", "waiting")
 
     def __init__(self, key: Hashable) -> None:
         self.key = key
         self.members: dict[str, Candidate] = {}
         self.order: list[tuple[Rank, str]] = []  # a heap; entries of pods that left are skipped
-        self.position: int | None = None  # None unless parked
-        self.potential = 0  # the nodes that could take it if they were empty
+        self.parked = False
+        self.budget: Budget | None = None  # while it is set aside
         self.waiting: Waiting | None = None
         self.explained_at = 0.0
 
     def explain(self, waiting: Waiting, now: float, all_waiting: int) -> bool:
-        """Whether to tell the members, which costs a write for each. Counts change with every pod
-        that comes or goes, so they get about one write a second between all waiting pods."""
+        """Returns True if the pods' status should be rewritten. If only the numbers changed, that
+        is limited to about one write a second across all waiting pods."""
         before, pause_seconds = self.waiting, len(self.members) / _REWRITES_PER_SECOND
         if before and before.reason == waiting.reason:
             pause_seconds = max(_RECOUNT_SECONDS, all_waiting)
@@ -57,173 +55,145 @@ class Group:
                 return member
             heapq.heappop(self.order)
 
+    @property
+    def ready(self) -> bool:
+        return bool(self.members) and not self.parked and self.budget is None
+
 
 class WaitQueue:
+    """Every pod that waits for room, whatever its entrance."""
+
     def __init__(self, ledger: Ledger) -> None:
-        self.groups: dict[str, Group] = {}  # by pod UID
+        self.classes: dict[str, PodClass] = {}  # by pod UID
+        self.parking: Parking[PodClass] = Parking(ledger)
+        self.set_aside: set[PodClass] = set()
         self._ledger = ledger
-        self._by_key: dict[Hashable, Group] = {}
-        self._ready: list[tuple[Rank, int, Group]] = []
+        self._by_key: dict[Hashable, PodClass] = {}
+        self._ready: list[tuple[Rank, int, PodClass]] = []
         self._ticket = count()
-        self._label_keys: frozenset[str] = frozenset()
-        self._parked: Members[Group] = Members()
-        self._current: dict[Group, None] = {}  # parked, with nothing changed since
-        self._outdated: OrderedDict[Group, None] = OrderedDict()  # parked, oldest first
-        self._needs = [Column() for _ in range(6)]
-        # Of the parked groups that a release could help:
-        self._namespaces: Tags[str] = Tags()
-        self._potentials: Tags[int] = Tags()
+        self._repelling_keys = 0  # how many of the ledger's the classes go by
+        self._current: dict[PodClass, None] = {}  # parked, with nothing changed since
+        self._outdated: OrderedDict[PodClass, None] = OrderedDict()  # parked, oldest first
+        self._labelled: dict[str, set[str]] = {}  # pod UIDs, by label
 
-    def get(self, uid: str) -> Candidate | None:
-        group = self.groups.get(uid)
-        return group.members[uid] if group else None
-
-    def add(self, candidate: Candidate) -> Group:
-        """Adds the pod or brings it up to date."""
-        uid, key = candidate.uid, self._key(candidate)
-        group = self.groups.get(uid)
-        if group and group.key == key and group.members[uid].rank == candidate.rank:
-            group.members[uid] = candidate
-            return group
+    def add(self, candidate: Candidate, workload: str | None = None) -> PodClass:
+        """Adds the pod or brings it up to date. With `workload`, it is in a class of its own."""
+        uid, key = candidate.uid, workload or self._key(candidate)
+        own = self.classes.get(uid)
+        if own and own.key == key:
+            before = own.members[uid]
+            same = (before.rank, before.pod.labels) == (candidate.rank, candidate.pod.labels)
+            if same and (workload is None or before.likeness == candidate.likeness):
+                own.members[uid] = candidate
+                return own
         self.discard(uid)
-        group = self.groups[uid] = self._by_key.get(key) or self._by_key.setdefault(key, Group(key))
-        group.members[uid] = candidate
-        heapq.heappush(group.order, (candidate.rank, uid))
-        if group.head is candidate:
-            self._make_ready(group)
-        return group
+        own = self._by_key.get(key) or self._by_key.setdefault(key, PodClass(key))
+        self.classes[uid], own.members[uid] = own, candidate
+        for label in candidate.pod.labels:
+            self._labelled.setdefault(label, set()).add(uid)
+        heapq.heappush(own.order, (candidate.rank, uid))
+        if own.head is candidate and own.budget is None:
+            self.make_ready(own)
+        return own
 
     def discard(self, uid: str) -> None:
-        group = self.groups.pop(uid, None)
-        if group is None:
+        own = self.classes.pop(uid, None)
+        if own is None:
             return
-        was_head = group.head.uid == uid
-        del group.members[uid]
-        if not group.members:
-            self._unpark(group)
-            del self._by_key[group.key]
-        elif len(group.order) > 2 * len(group.members):
-            group.order = sorted((member.rank, member.uid) for member in group.members.values())
-        if group.members and was_head and group.position is None:
-            self._make_ready(group)
+        was_head = own.head.uid == uid
+        for label in own.members.pop(uid).pod.labels:
+            self._labelled[label].remove(uid)
+            if not self._labelled[label]:
+                del self._labelled[label]
+        if not own.members:
+            self._unpark(own)
+            del self._by_key[own.key]
+        elif len(own.order) > 2 * len(own.members):
+            own.order = sorted((member.rank, member.uid) for member in own.members.values())
+        if was_head and own.ready:
+            self.make_ready(own)
 
-    def first(self) -> Candidate | None:
-        """The pod to try now. Follow with `discard` or `park`."""
+    def first(self) -> PodClass | None:
+        """The class to try now. Follow with `discard` of its head, `park` or `put_aside`."""
         self._wake()
         while self._ready:
-            rank, _, group = self._ready[0]
-            if group.members and group.position is None and group.head.rank == rank:
-                return group.head
+            rank, _, own = self._ready[0]
+            if own.ready and own.head.rank == rank:
+                return own
             heapq.heappop(self._ready)
         return None
 
-    def park(self, candidate: Candidate) -> Group:
-        group, ledger = self.groups[candidate.uid], self._ledger
-        self._unpark(group)
-        position = group.position = self._parked.add(group)
-        self._current[group] = None
-        nodes = passing(ledger, candidate, if_empty=True)
-        group.potential = ledger.card_index.nodes_if_empty(candidate.request, nodes)
-        if group.potential:
-            self._namespaces.set(position, (candidate.scope.namespace,))
-            self._potentials.set(position, (group.potential,))
-            for column, need in zip(self._needs, self._needs_of(candidate), strict=True):
-                column.set(position, need)
-        return group
+    def park(self, own: PodClass, members: Sequence[Candidate], *, may_preempt: bool) -> None:
+        """`members` is the class's head, or all of a gang."""
+        self._unpark(own)
+        own.parked = True
+        self._current[own] = None
+        self.parking.add(own, members, may_preempt=may_preempt)
+
+    def put_aside(self, own: PodClass, budget: Budget) -> None:
+        self._unpark(own)
+        own.budget = budget
+        self.set_aside.add(own)
+
+    def make_ready(self, own: PodClass) -> None:
+        self._unpark(own)
+        heapq.heappush(self._ready, (own.head.rank, next(self._ticket), own))
+
+    def of_workload(self, workload: str) -> PodClass | None:
+        return self._by_key.get(workload)
 
     def refresh(self) -> None:
-        """Has a few parked groups tried again, so that their reasons do not go stale."""
-        for group in list(islice(self._outdated, _GROUPS_PER_REFRESH)):
-            self._make_ready(group)
+        """Has a few parked classes tried again, so that their reasons do not go stale."""
+        for own in list(islice(self._outdated, _CLASSES_PER_REFRESH)):
+            self.make_ready(own)
 
-    def mark_outdated(self, group: Group) -> None:
-        self._outdated[group] = None
-
-    def parked_for(self, nodes: int) -> Iterator[Group]:
-        """The parked groups that one of these nodes could hold."""
-        return self._parked.within(self._hoping_for(nodes))
-
-    def _hoping_for(self, nodes: int) -> int:
-        potentials = self._potentials.masks.items()
-        return union(groups for potential, groups in potentials if potential & nodes)
+    def mark_outdated(self, own: PodClass) -> None:
+        self._outdated[own] = None
 
     def _wake(self) -> None:
-        ledger, openings = self._ledger, self._ledger.openings
-        if len(ledger.anti_affinity.label_keys) != len(self._label_keys):
-            self._regroup()
-        if not (openings.released or openings.changed or openings.anywhere or openings.namespaces):
+        ledger = self._ledger
+        if len(ledger.pod_index.repelling_keys) != self._repelling_keys:
+            self._split_by_new_labels()
+        if not (openings := ledger.openings):
             return
         ledger.openings = Openings()
-        self._outdated.update(self._current)
-        self._current.clear()
-        woken = self._parked.mask
-        if woken and not (openings.anywhere or openings.changed):
-            woken = union(self._namespaces[name] for name in openings.namespaces)
-            for node in ledger.members.within(openings.released):
-                groups = self._hoping_for(node.bit) & ~woken
-                if not groups:
-                    continue
-                for column, room in zip(self._needs, _room_on(node), strict=True):
-                    groups = column.at_most(room, groups)
-                woken |= groups
-        for group in list(self._parked.within(woken)):
-            self._make_ready(group)
+        changed = -1 if openings.anywhere or openings.namespaces else openings.changed
+        for own in self.set_aside:
+            assert own.budget
+            own.budget.reconsider(changed | openings.released)
+        if openings.released or openings.changed or openings.anywhere:
+            self._outdated.update(self._current)
+            self._current.clear()
+        for own in [*self.parking.woken_by(openings), *self._reserving(openings.released)]:
+            if own.parked:
+                self.make_ready(own)
 
-    def _make_ready(self, group: Group) -> None:
-        self._unpark(group)
-        heapq.heappush(self._ready, (group.head.rank, next(self._ticket), group))
+    def _reserving(self, nodes: int) -> Iterator[PodClass]:
+        """The classes for which room is reserved there. Their own reservations hide it."""
+        for node in self._ledger.members.within(nodes if self._ledger.reservations else 0):
+            for reservation in node.reservations.values():
+                if own := self._by_key.get(reservation.workload):
+                    yield own
 
-    def _unpark(self, group: Group) -> None:
-        if group.position is not None:
-            self._namespaces.set(group.position, ())
-            self._potentials.set(group.position, ())
-            self._parked.remove(group.position)
-            self._current.pop(group, None)
-            self._outdated.pop(group, None)
-            group.position = None
+    def _unpark(self, own: PodClass) -> None:
+        if own.parked:
+            self.parking.remove(own)
+            self._current.pop(own, None)
+            self._outdated.pop(own, None)
+        self.set_aside.discard(own)
+        own.parked, own.budget = False, None
 
     def _key(self, candidate: Candidate) -> Hashable:
-        return (
-            candidate.priority,
-            candidate.scope,
-            candidate.request,
-            frozenset(candidate.demand.items()),
-            frozenset(candidate.node_selector.items()),
-            candidate.node_affinity,
-            candidate.tolerations,
-            candidate.bound_to,
-            candidate.nominated_to,
-            candidate.offered,
-            frozenset(label for label in candidate.labels.items() if label[0] in self._label_keys),
-        )
+        """A label tells pods apart only once some required rule looks at it."""
+        pod, repelling = candidate.pod, self._ledger.pod_index.repelling_keys
+        own = {rule.key for selector in pod.rules.required_selectors for rule in selector.rules}
+        labels = (item for item in pod.labels.items() if item[0] in repelling or item[0] in own)
+        return candidate.likeness, *labels
 
-    def _regroup(self) -> None:
-        """Labels tell pods apart only once some anti-affinity looks at them."""
-        self._label_keys = frozenset(self._ledger.anti_affinity.label_keys)
-        for uid, group in list(self.groups.items()):
-            self.add(group.members[uid])
-
-    def _needs_of(self, candidate: Candidate) -> _Room:
-        """The least that a node must have free, whatever the arrangement."""
-        cards = idle = memory_mib = cores = 0
-        for ask in candidate.request.asks:
-            costs = self._ledger.card_index.prices(ask, candidate.request.preferences).values()
-            cards = max(cards, ask.count)
-            idle = max(idle, ask.count * all(cost.exclusive for cost in costs))
-            memory_mib = max(memory_mib, min((cost.memory_mib for cost in costs), default=0))
-            cores = max(cores, min((cost.cores for cost in costs), default=ALL_CORES))
-        demand = {} if candidate.bound_to else candidate.demand
-        return cards, idle, memory_mib, cores, demand.get("cpu", 0), demand.get("memory", 0)
-
-
-def _room_on(node: NodeState) -> _Room:
-    cards = [card for card in node.cards if not card.out and card.free_slots > 0]
-    cpu, memory = node.free("cpu"), node.free("memory")
-    return (
-        len(cards),
-        sum(card.idle for card in cards),
-        max([0, *(card.free_mib for card in cards)]),
-        max([0, *(card.free_cores for card in cards)]),
-        UNLIMITED if cpu is None else max(0, cpu),
-        UNLIMITED if memory is None else max(0, memory),
-    )
+    def _split_by_new_labels(self) -> None:
+        keys = self._ledger.pod_index.repelling_keys
+        new = list(islice(reversed(keys), len(keys) - self._repelling_keys))
+        self._repelling_keys = len(keys)
+        for uid in {uid for key in new for uid in self._labelled.get(key, ())}:
+            if not isinstance((own := self.classes[uid]).key, str):
+                self.add(own.members[uid])

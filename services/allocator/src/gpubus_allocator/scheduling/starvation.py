@@ -1,102 +1,97 @@
-"""Keeps a stream of small pods from starving a large one. No I/O.
+"""Keeps a stream of small pods from starving a large workload.
 
-Once a pod has waited long, and a node that could hold it turns over, that node is kept for it:
-pods behind it in the queue go elsewhere while the node drains. Tenants may never leave, so a hold
-lapses and rests. Each next one lasts twice as long, and so outlasts any jobs that do end.
+Once a workload has waited long, and pods leave a node that could hold it, the cards that it needs
+are reserved for it while their pods end. Nobody waits for pods that a controller restarts for
+ever. Others may never end either, so a reservation lapses when none of its pods has left for a
+while, and those pods are not waited for again until one of them does end.
 """
 
 import math
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from gpubus_allocator.ledger.entries import Candidate
+from gpubus_allocator.ledger.entries import Booking
 from gpubus_allocator.ledger.ledger import Ledger
-from gpubus_allocator.placement.card_search import SearchLimitError, fit
-from gpubus_allocator.scheduling.queue import Group, WaitQueue
+from gpubus_allocator.scheduling.queue import PodClass, WaitQueue
 
-FIRST_HOLD_SECONDS = 600.0
-_NODES_PER_HOLD = 20
-_MOST_HOLDS = 16
-_PROTECT_SECONDS = 1.0  # a look at every waiting group is too dear for each release
+FIRST_RESERVATION_SECONDS = 600.0
+_NODES_PER_WORKLOAD = 20
+_MOST_WORKLOADS = 16
+_PROTECT_SECONDS = 1.0  # a look at every waiting class costs too much for each release
 
 
 @dataclass
-class _Turn:
+class _Wait:
     due_at: float
-    hold_seconds: float = FIRST_HOLD_SECONDS
-    node: str | None = None
+    reservation_seconds: float = FIRST_RESERVATION_SECONDS
+    nodes: int = 0  # where it may reserve at its next attempt
 
 
 class Starvation:
+    """Says which waiting pods may reserve room that is still in use, and behind whom."""
+
     def __init__(self, ledger: Ledger, queue: WaitQueue, patience_seconds: float) -> None:
         self._ledger = ledger
         self._queue = queue
         self._patience_seconds = patience_seconds
-        self.turned_over = 0  # nodes that pods have left
+        self._turned_over = 0  # nodes that pods have left
         self._protected_at = -math.inf
-        self._turns: dict[str, _Turn] = {}
-        self._holding: dict[str, _Turn] = {}
+        self._waits: dict[str, _Wait] = {}  # by pod UID
+        self._outlasting: dict[str, list[str]] = {}  # by namespace/name: all that did so together
 
     def waiting(self, uid: str, now: float) -> None:
-        self._turns.setdefault(uid, _Turn(now + self._patience_seconds))
+        if uid not in self._waits:
+            self._waits[uid] = _Wait(now + self._patience_seconds)
 
     def served(self, uid: str) -> None:
-        self._turns.pop(uid, None)
-        self._end_hold(uid)
+        self._waits.pop(uid, None)
 
-    def expire(self, now: float) -> None:
-        ledger = self._ledger
-        for uid, turn in list(self._holding.items()):
-            group = self._queue.groups.get(uid)
-            useless = group and not group.potential & ledger.node_index.named(turn.node or "")
-            if useless or now >= turn.due_at:
-                self._end_hold(uid)
-                turn.due_at = now if useless else now + turn.hold_seconds
-                turn.hold_seconds *= 1 if useless else 2
+    def ended(self, booking: Booking) -> None:
+        self._turned_over |= self._ledger.node_index.named(booking.node)
+        for key in self._outlasting.get(booking.pod.key, ()):
+            self._outlasting.pop(key, None)
 
     def protect(self, now: float) -> None:
-        """Call before deciding, so that the room just freed is already part of the hold."""
-        if not self.turned_over or now < self._protected_at + _PROTECT_SECONDS:
+        """Call before deciding, so that the room just freed can be part of a reservation."""
+        if not self._turned_over or now < self._protected_at + _PROTECT_SECONDS:
             return
-        turned_over, self.turned_over, self._protected_at = self.turned_over, 0, now
-        nodes = self._ledger.node_index.flags["managed"].bit_count()
-        most = max(1, min(_MOST_HOLDS, nodes // _NODES_PER_HOLD))
-        if len(self._holding) >= most:
+        nodes, self._turned_over, self._protected_at = self._turned_over, 0, now
+        ledger = self._ledger
+        managed = ledger.node_index.flags["managed"].bit_count()
+        served = {one.workload for one in ledger.reservations.values() if one.cause == "starvation"}
+        places = max(1, min(_MOST_WORKLOADS, managed // _NODES_PER_WORKLOAD)) - len(served)
+        if places <= 0:
             return
-        parked = self._queue.parked_for(turned_over)
-        starving = [group for group in parked if self._is_due(group, now)]
-        for group in sorted(starving, key=lambda group: group.head.rank):
-            if len(self._holding) < most:
-                self._begin_hold(group.head, group.potential & turned_over, now)
+        hoping = self._queue.parking.hoping_for(nodes)
+        starving = [(one, some) for one, some in hoping if self._is_due(one, now)]
+        for one, some in sorted(starving, key=lambda pair: pair[0].head.rank)[:places]:
+            wait = self._waits[one.head.uid]
+            wait.nodes, wait.due_at = some, now + self._patience_seconds
+            self._queue.make_ready(one)
 
-    def _is_due(self, group: Group, now: float) -> bool:
-        turn = self._turns.get(group.head.uid)
-        by_quota = group.waiting is not None and group.waiting.reason == "quota_exceeded"
-        return turn is not None and turn.node is None and now >= turn.due_at and not by_quota
+    def turn(self, uid: str) -> tuple[int, Callable[[Booking], bool]] | None:
+        """If the pod may reserve now: on which nodes, and which pods are expected to end."""
+        wait = self._waits.get(uid)
+        if wait is None or not wait.nodes:
+            return None
+        nodes, wait.nodes = wait.nodes, 0
+        return nodes, lambda one: not (one.pod.endless or one.pod.key in self._outlasting)
 
-    def _begin_hold(self, candidate: Candidate, nodes: int, now: float) -> None:
-        ledger, turn = self._ledger, self._turns[candidate.uid]
-        for name in ledger.holds:
-            nodes &= ~ledger.node_index.named(name)
-        if not nodes:
-            return
-        node = ledger.members.first(ledger.node_index.fullness.lowest(nodes))
-        empty = [card.emptied() for card in node.cards]
-        allowance = ledger.quotas.allowance(candidate.scope)
-        try:
-            would_fit = (
-                fit(empty, candidate.request, "binpack", allowance, ledger.names) is not None
-            )
-        except SearchLimitError:
-            would_fit = False
-        turn.due_at = now + (turn.hold_seconds if would_fit else self._patience_seconds)
-        if would_fit:
-            turn.node = node.name
-            self._holding[candidate.uid] = turn
-            ledger.holds[node.name] = candidate.rank
+    def reservation_seconds(self, uid: str) -> float:
+        wait = self._waits.get(uid)
+        return wait.reservation_seconds if wait else FIRST_RESERVATION_SECONDS
 
-    def _end_hold(self, uid: str) -> None:
-        turn = self._holding.pop(uid, None)
-        if turn and turn.node:
-            del self._ledger.holds[turn.node]
-            self._ledger.openings.released |= self._ledger.node_index.named(turn.node)
-            turn.node = None
+    def lapsed(self, uids: Iterable[str], remaining: Iterable[Booking]) -> None:
+        """The next reservation lasts twice as long, and so outlasts any jobs that do end."""
+        keys = [booking.pod.key for booking in remaining]
+        self._outlasting |= dict.fromkeys(keys, keys)
+        for uid in uids:
+            if wait := self._waits.get(uid):
+                wait.reservation_seconds *= 2
+
+    def _is_due(self, waiting: PodClass, now: float) -> bool:
+        uid = waiting.head.uid
+        by_quota = waiting.waiting is not None and waiting.waiting.reason == "quota_exceeded"
+        wait = self._waits.get(uid)
+        reserved = uid in self._ledger.reservations
+        return wait is not None and now >= wait.due_at and not (by_quota or reserved)

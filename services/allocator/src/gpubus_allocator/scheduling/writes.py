@@ -1,135 +1,120 @@
 """Writes of assignments, from when they are sent until their outcome is certain.
 
 A write names the pod's version. Once another version has been seen, it has either landed or never
-can; until then it is unsettled, and its reservation stands.
+can; until then it is unsettled, and its booking stands.
 """
 
-import asyncio
-from collections.abc import Callable, Coroutine
-from typing import Any, Protocol, TypeVar
+from enum import Enum, auto
 
-import structlog
-
-from gpubus.kube.objects import Pod
-from gpubus.protocol.allocations import Allocation
-from gpubus_allocator.metrics import WRITE_FAILURES
-
-log = structlog.get_logger()
-
-T = TypeVar("T")
+from gpubus_allocator.admission.routing import DIRECT, EXTENDED
+from gpubus_allocator.ledger.bound_pods import read_bound_devices
+from gpubus_allocator.ledger.entries import make_booking
+from gpubus_allocator.ledger.ledger import Ledger
+from gpubus_allocator.placement.wait_reasons import Waiting
+from gpubus_allocator.scheduling.actions import Assign, Touch
+from gpubus_allocator.scheduling.gangs import Gangs
+from gpubus_allocator.scheduling.pod_states import Entry, PodState, PodStates
+from gpubus_allocator.scheduling.reservations import Reservations
 
 MAX_IN_FLIGHT = 32
+THROTTLED_SECONDS = 1.0
 _FIRST_BACKOFF_SECONDS = 0.1
 _MAX_BACKOFF_SECONDS = 10.0
 
 
-class WriteError(Exception):
-    def __init__(self, message: str, *, refused: bool) -> None:
-        super().__init__(message)
-        self.refused = refused  # certainly not applied, though the pod's version has not moved
+class Failure(Enum):
+    UNKNOWN = auto()  # it may have been applied or may yet be, or the pod has changed
+    REFUSED = auto()  # certainly not applied
+    THROTTLED = auto()  # likewise, but through no fault of the pod's
+    WITHDRAWN = auto()  # never sent
 
 
-class PodStore(Protocol):
-    """Where the pods live. A write applies only to the given version, or raises `WriteError`."""
+def backoff_seconds(failures: int) -> float:
+    return min(_MAX_BACKOFF_SECONDS, _FIRST_BACKOFF_SECONDS * 2.0 ** min(failures, 10))
 
-    async def assign(self, pod: Pod, node: str, annotations: dict[str, str]) -> None: ...
 
-    async def touch(self, pod: Pod) -> None:
-        """Moves the pod's version, so that no earlier write can land."""
-
-    def report(self, pod: Pod, allocation: Allocation) -> None: ...
-
-    def warn(self, pod: Pod, reason: str, message: str) -> None: ...
+def is_still_needed(touch: Touch, entry: Entry) -> bool:
+    if touch.nominated_node:
+        waiting = entry.state is PodState.RESERVED and not entry.confirmed
+        return (
+            waiting
+            and entry.assignment is not None
+            and entry.assignment.node == touch.nominated_node
+        )
+    return entry.state is PodState.WRITING and entry.pod is touch.pod
 
 
 class Writes:
+    """No write is ever sent again: by then its card may have failed, so the pod is decided anew."""
+
     def __init__(
-        self, store: PodStore, on_refused: Callable[[Pod, str], None], on_done: Callable[[], None]
+        self, ledger: Ledger, states: PodStates, reservations: Reservations, gangs: Gangs
     ) -> None:
-        self.in_flight = 0
-        self._store = store
-        self._on_refused = on_refused
-        self._on_done = on_done
-        self._versions: dict[str, str] = {}
-        self._failures: dict[str, int] = {}
-        self._touching = asyncio.Semaphore(MAX_IN_FLIGHT)
-        self._tasks: set[asyncio.Task[Any]] = set()
+        self.throttled_until = 0.0
+        self._ledger, self._states = ledger, states
+        self._reservations, self._gangs = reservations, gangs
 
-    def __contains__(self, uid: str) -> bool:
-        """Whether the pod has an unsettled write."""
-        return uid in self._versions
+    @property
+    def backed_up(self) -> bool:
+        return self._states.writes_in_flight >= MAX_IN_FLIGHT
 
-    def __len__(self) -> int:
-        return len(self._versions)
+    def may_begin(self, now: float) -> bool:
+        if self.throttled_until <= now:
+            self.throttled_until = 0.0
+        return not (self.throttled_until or self.backed_up)
 
-    def send(self, pod: Pod, node: str, annotations: dict[str, str]) -> "asyncio.Task[str | None]":
-        """The task gives the error, if the write fails."""
-        self._versions[pod.metadata.uid] = pod.metadata.resource_version
-        self.in_flight += 1
-        return self._spawn(self._write(pod, node, annotations))
-
-    def fence(self, pod: Pod) -> None:
-        """Settles whatever an earlier leader may have sent for this version of the pod."""
-        self._versions[pod.metadata.uid] = pod.metadata.resource_version
-        self._spawn(self._touch(pod, lambda: self._awaits(pod)))
-
-    def settle(self, pod: Pod) -> bool:
-        """Whether this version of the pod has settled a write."""
-        uid = pod.metadata.uid
-        if uid not in self._versions or self._awaits(pod):
+    def is_sound(self, write: Assign) -> bool:
+        """Whether a write that had to wait its turn still names cards that are in service."""
+        booking = self._ledger.bookings.get(write.pod.metadata.uid)
+        if booking is None or self._awaiting(write) is None:
             return False
-        del self._versions[uid]
-        return True
+        if write.pod.spec.node_name:  # It can go nowhere else.
+            return True
+        return self._ledger.is_in_service(booking)
 
-    def forget(self, uid: str) -> None:
-        self._versions.pop(uid, None)
-        self._failures.pop(uid, None)
+    def done(self) -> None:
+        self._states.writes_in_flight -= 1
 
-    def nudge(self, pod: Pod, still_current: Callable[[], bool]) -> None:
-        self._spawn(self._touch(pod, still_current))
+    def failed(self, write: Assign, failure: Failure, cause: str, now: float) -> None:
+        entry, states = self._awaiting(write), self._states
+        if entry is None:
+            return
+        if failure is Failure.UNKNOWN:
+            entry.failures += 1
+            states.actions.append(Touch(write.pod, delay_seconds=backoff_seconds(entry.failures)))
+            return
+        self.undo(entry, now)
+        states.start_over(entry)
+        if failure is Failure.THROTTLED:
+            self.throttled_until = now + THROTTLED_SECONDS
+        elif failure is Failure.REFUSED:
+            entry.failures += 1
+            states.move(entry, PodState.BACKOFF, now + backoff_seconds(entry.failures))
+            states.tell(entry, Waiting("write_refused", f"its assignment was refused: {cause}"))
 
-    def backoff_seconds(self, uid: str) -> float:
-        doublings = min(self._failures.get(uid, 0), 10)
-        return min(_MAX_BACKOFF_SECONDS, _FIRST_BACKOFF_SECONDS * 2.0**doublings)
+    def undo(self, entry: Entry, now: float) -> None:
+        """Takes back the booking of a write that has not landed. A gang keeps the room."""
+        ledger, pod, uid = self._ledger, entry.pod, entry.uid
+        entry.written = entry.assignment = None
+        booking = ledger.release(uid)
+        if pod.spec.node_name:
+            devices = read_bound_devices(pod, ledger.nodes.get(pod.spec.node_name), ledger.names)
+            ledger.book(uid, make_booking(pod, pod.spec.node_name, devices.devices, ledger.names))
+        elif booking and (gang := self._gangs.of(uid)):
+            self._reservations.keep_after_refusal(uid, booking, gang, now)
 
-    async def _write(self, pod: Pod, node: str, annotations: dict[str, str]) -> str | None:
-        uid = pod.metadata.uid
-        try:
-            await self._store.assign(pod, node, annotations)
-        except WriteError as error:
-            if self._awaits(pod):
-                WRITE_FAILURES.labels("refused" if error.refused else "unsettled").inc()
-                log.warning("write failed", pod=pod.key, cause=str(error))
-                self._failures[uid] = self._failures.get(uid, 0) + 1
-                if error.refused:
-                    del self._versions[uid]
-                    self._on_refused(pod, str(error))
-                else:
-                    # Not sent again: by then the card may have failed. The next decision is fresh.
-                    self._spawn(self._touch(pod, lambda: self._awaits(pod)))
-            return str(error)
-        finally:
-            self.in_flight -= 1
-            self._on_done()
-        return None
+    def fence(self) -> int:
+        """Settles whatever an earlier leader may have sent. Returns the number of pods."""
+        states, fenced = self._states, 0
+        for entry in states.entries.values():
+            if entry.pod.spec.node_name or entry.pod.spec.scheduler_name in (DIRECT, EXTENDED):
+                states.move(entry, PodState.WRITING)
+                states.actions.append(Touch(entry.pod))
+                fenced += 1
+        return fenced
 
-    async def _touch(self, pod: Pod, needed: Callable[[], bool]) -> None:
-        pause_seconds = self.backoff_seconds(pod.metadata.uid)
-        while True:
-            await asyncio.sleep(pause_seconds)
-            try:
-                async with self._touching:
-                    if needed():
-                        await self._store.touch(pod)
-                return
-            except WriteError:
-                pause_seconds = min(2 * pause_seconds, _MAX_BACKOFF_SECONDS)
-
-    def _awaits(self, pod: Pod) -> bool:
-        return self._versions.get(pod.metadata.uid) == pod.metadata.resource_version
-
-    def _spawn(self, job: Coroutine[Any, Any, T]) -> "asyncio.Task[T]":
-        task = asyncio.create_task(job)
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
-        return task
+    def _awaiting(self, write: Assign) -> Entry | None:
+        entry = self._states.entries.get(write.pod.metadata.uid)
+        return (
+            entry if entry and entry.state is PodState.WRITING and entry.written is write else None
+        )

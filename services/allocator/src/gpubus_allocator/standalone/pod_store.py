@@ -18,12 +18,15 @@ from gpubus.protocol import subjects
 from gpubus.protocol.allocations import Allocation
 from gpubus.protocol.allocator import Allocations, PodName, Submission
 from gpubus.protocol.messages import Message, decode
+from gpubus_allocator.admission.refusals import read_supported
 from gpubus_allocator.bus.announcer import Announcer
 from gpubus_allocator.queries.explanation import current_state
 from gpubus_allocator.scheduling import outcomes
-from gpubus_allocator.scheduling.engine import Engine
+from gpubus_allocator.scheduling.actions import Assign, Report, Touch
+from gpubus_allocator.scheduling.loop import SchedulerLoop, WriteError
 from gpubus_allocator.scheduling.plan import admit_without_cluster, obstacle_without_cluster
-from gpubus_allocator.scheduling.writes import WriteError
+from gpubus_allocator.scheduling.scheduler import Scheduler
+from gpubus_allocator.scheduling.writes import Failure
 
 _DECISION_SECONDS = 5.0
 
@@ -33,11 +36,11 @@ class StoredPod(Message, frozen=True, kw_only=True):
 
 
 class StandalonePods:
-    """The engine's `PodStore` on the bus, and the requests that feed it."""
+    """The `PodStore` on the bus, and the requests that feed it."""
 
-    engine: Engine
-
-    def __init__(self, bus: Bus, announcer: Announcer) -> None:
+    def __init__(self, bus: Bus, announcer: Announcer, scheduler: Scheduler) -> None:
+        self.loop = SchedulerLoop(scheduler, self)
+        self._scheduler = scheduler
         self._bus = bus
         self._announcer = announcer
         self._pods: dict[str, Pod] = {}  # by namespace/name
@@ -68,43 +71,60 @@ class StandalonePods:
             except BUS_ERRORS:
                 await asyncio.sleep(RETRY_SECONDS)
 
-    async def assign(self, pod: Pod, node: str, annotations: dict[str, str]) -> None:
+    async def assign(self, write: Assign) -> None:
+        pod, node, annotations = write.pod, write.node, write.annotations
         metadata = replace(pod.metadata, annotations=pod.metadata.annotations | annotations)
         await self._update(
             pod, replace(pod, metadata=metadata, spec=replace(pod.spec, node_name=node))
         )
 
-    async def touch(self, pod: Pod) -> None:
-        await self._update(pod, pod)
+    async def touch(self, touch: Touch) -> None:
+        await self._update(touch.pod, touch.pod)
 
-    def report(self, pod: Pod, allocation: Allocation) -> None:
-        self._announcer.announce(allocation)
-        self._undecided.discard(pod.metadata.uid)
+    async def evict(self, pod: Pod, *, dry_run: bool = False) -> None:
+        """Nothing runs here, so the pod ends at once."""
+        async with self._lock:
+            stored = self._pods.get(pod.key)
+            if stored and stored.metadata.uid == pod.metadata.uid and not dry_run:
+                try:
+                    await self._remove(stored)
+                except BUS_ERRORS as error:
+                    raise WriteError(repr(error), Failure.REFUSED) from error
+
+    def report(self, report: Report) -> None:
+        self._announcer.announce(report.allocation)
+        self._undecided.discard(report.pod.metadata.uid)
         if not self._undecided:
             self._decided.set()
 
     def warn(self, pod: Pod, reason: str, message: str) -> None:
-        """There are no Events without a cluster; the engine has logged it."""
+        """There are no Events without a cluster; the loop has logged it."""
 
     async def _update(self, pod: Pod, changed: Pod) -> None:
         version = str(int(pod.metadata.resource_version) + 1)
         changed = replace(changed, metadata=replace(changed.metadata, resource_version=version))
         async with self._lock:
             if self._pods.get(pod.key) is not pod:
-                raise WriteError("the pod has changed", refused=False)
+                raise WriteError("the pod has changed", Failure.UNKNOWN)
             try:
                 await self._store(changed)
             except BUS_ERRORS as error:
-                raise WriteError(repr(error), refused=False) from error
+                raise WriteError(repr(error), Failure.UNKNOWN) from error
             self._accept(changed)
 
     async def _store(self, pod: Pod) -> None:
         subject = subjects.PODS(pod.metadata.namespace, pod.metadata.name)
         await self._bus.store(subject, StoredPod(pod=pod))
 
+    async def _remove(self, pod: Pod) -> None:
+        subject = subjects.PODS(pod.metadata.namespace, pod.metadata.name)
+        await self._bus.jetstream.purge_stream(subjects.POD_STREAM.name, subject=subject)
+        del self._pods[pod.key]
+        self.loop.forget(pod.metadata.uid)
+
     def _accept(self, pod: Pod) -> None:
         self._pods[pod.key] = pod
-        self.engine.observe(pod)
+        self.loop.observe(pod)
 
     async def _submit(self, submission: Submission) -> Allocations:
         self._undecided.clear()
@@ -134,7 +154,7 @@ class StandalonePods:
 
     async def _create(self, manifest: Pod) -> None:
         """Submitting the same pod again changes nothing."""
-        pod = admit_without_cluster(manifest, self.engine.ledger)
+        pod = admit_without_cluster(manifest, self._scheduler.ledger)
         if existing := self._pods.get(pod.key):
             if not _is_repeat(pod, existing):
                 raise RefusedError(
@@ -153,18 +173,18 @@ class StandalonePods:
         await self._store(pod)
         self._undecided.add(metadata.uid)
         self._accept(pod)
-        if obstacle := obstacle_without_cluster(pod, self.engine.ledger):
-            self.report(pod, outcomes.not_placed(pod, "pending", obstacle.reason, obstacle.message))
-        elif pod.spec.node_name and not self.engine.candidate(pod).request.asks:
-            self.report(pod, self._state(pod))
+        ledger = self._scheduler.ledger
+        needs_nothing = pod.spec.node_name and not read_supported(pod, ledger.names).asks
+        if needs_nothing or obstacle_without_cluster(pod, ledger):
+            self.report(Report(pod, self._state(pod)))
 
     def _state(self, manifest: Pod) -> Allocation:
         pod = self._pods.get(manifest.key)
         if pod is None:
             return outcomes.not_placed(manifest, "released", "released", "the pod has ended")
-        if obstacle := obstacle_without_cluster(pod, self.engine.ledger):
+        if obstacle := obstacle_without_cluster(pod, self._scheduler.ledger):
             return outcomes.not_placed(pod, "pending", obstacle.reason, obstacle.message)
-        return current_state(self.engine, pod)
+        return current_state(self._scheduler, pod)
 
     async def _release(self, name: PodName) -> Allocation:
         async with self._lock:
@@ -172,12 +192,9 @@ class StandalonePods:
             if pod is None:
                 raise UserError(f"no pod {name.namespace}/{name.name} has been submitted")
             try:
-                subject = subjects.PODS(name.namespace, name.name)
-                await self._bus.jetstream.purge_stream(subjects.POD_STREAM.name, subject=subject)
+                await self._remove(pod)
             except BUS_ERRORS as error:
                 raise UserError(f"cannot release {pod.key}: {error!r}") from error
-            del self._pods[pod.key]
-            self.engine.forget(pod.metadata.uid)
         return outcomes.not_placed(pod, "released", "released", "the pod has ended")
 
 

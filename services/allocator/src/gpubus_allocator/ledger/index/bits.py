@@ -58,13 +58,38 @@ class Column:
         changed = self._values.get(position, 0) ^ value
         if not changed:
             return
-        self._values[position] = value
+        if value:
+            self._values[position] = value
+        else:
+            del self._values[position]
         planes, bit = self._planes, 1 << position
         planes += [0] * (changed.bit_length() - len(planes))
         while changed:
             digit = changed.bit_length() - 1
             planes[digit] ^= bit
             changed ^= 1 << digit
+
+    def __getitem__(self, position: int) -> int:
+        return self._values.get(position, 0)
+
+    def add(self, position: int, amount: int) -> None:
+        self.set(position, self._values.get(position, 0) + amount)
+
+    @property
+    def nonzero(self) -> int:
+        return union(self._planes)
+
+    def total(self, among: int) -> int:
+        return sum((plane & among).bit_count() << n for n, plane in enumerate(self._planes))
+
+    def by_value(self, among: int) -> dict[int, int]:
+        """The positions that have each value."""
+        parts = {0: among}
+        for digit, plane in enumerate(self._planes):
+            for value, mask in list(parts.items()):
+                if high := mask & plane:
+                    parts[value], parts[value | 1 << digit] = mask ^ high, high
+        return {value: mask for value, mask in parts.items() if mask}
 
     def at_least(self, value: int, among: int) -> int:
         if value <= 0 or not among:
@@ -112,6 +137,9 @@ class Tags(Generic[K]):
 
     def __getitem__(self, tag: K) -> int:
         return self.masks.get(tag, 0)
+
+    def carried(self, position: int) -> tuple[K, ...]:
+        return self._carried.get(position, ())
 
     def set(self, position: int, tags: tuple[K, ...]) -> None:
         before = self._carried.get(position, ())

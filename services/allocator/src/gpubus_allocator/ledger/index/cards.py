@@ -8,21 +8,26 @@ from itertools import combinations
 
 from gpubus.pods.preferences import Preferences
 from gpubus.pods.requests import Ask, Request
-from gpubus_allocator.ledger.cards import Kind, Price, price
+from gpubus_allocator.ledger.cards import Kind, Price, busy_gpus, is_unbroken, price
 from gpubus_allocator.ledger.index.bits import Column, Tags, in_at_least, union
 from gpubus_allocator.ledger.node import NodeState
 
 Prices = dict[Kind, Price]
 
 _MOST_ASKS_COMPARED = 4
+_MOST_ASKS_INDEXED = 8
 _IDLE, _SHARED, _FULL = ("usable", "open", "idle"), ("usable", "open"), ("usable",)
 
 
 class Lane:
+    """The nth card of every node."""
+
     def __init__(self) -> None:
         self.kinds: Tags[Kind] = Tags()
         self.uuids: Tags[str] = Tags()
         self.states: Tags[str] = Tags()  # those above, or why the card is out
+        self.links: Tags[int] = Tags()  # the cards of a node that NVLink joins share a number
+        self.marks: Tags[str] = Tags()  # degraded; or unbroken: idle, like all it is linked to
         self.free_mib = Column()
         self.free_cores = Column()
 
@@ -50,21 +55,34 @@ class CardIndex:
     def __init__(self) -> None:
         self.lanes: list[Lane] = []
         self.kinds: Tags[Kind] = Tags()
+        self.degraded = 0  # the nodes that have such a card
+        self.linked = 0  # likewise
+
+    @property
+    def has_mig(self) -> bool:
+        return any(kind.mig for kind in self.kinds.masks)
 
     def describe(self, node: NodeState) -> None:
         """Indexes what only a change of the inventory alters."""
         self.lanes += [Lane() for _ in range(len(node.cards) - len(self.lanes))]
         self.kinds.set(node.position, tuple({card.kind: None for card in node.cards}))
-        for lane, card in zip(self.lanes, node.cards, strict=False):
+        sets = [frozenset((card.gpu.uuid, *card.gpu.peers)) for card in node.cards]
+        linked = False
+        for lane, card, peers in zip(self.lanes, node.cards, sets, strict=False):
             lane.kinds.set(node.position, (card.kind,))
             lane.uuids.set(node.position, (card.uuid, card.gpu.uuid))
+            has_links = bool(card.gpu.peers) and not card.kind.mig
+            lane.links.set(node.position, (sets.index(peers),) if has_links else ())
+            linked |= has_links
+        self.linked = self.linked & ~node.bit | node.bit * linked
         for lane in self.lanes[len(node.cards) :]:
-            for tags in (lane.kinds, lane.uuids, lane.states):
+            for tags in (lane.kinds, lane.uuids, lane.states, lane.links, lane.marks):
                 tags.set(node.position, ())
 
     def update(self, node: NodeState) -> None:
-        position = node.position
+        position, degraded = node.position, False
         for lane, card in zip(self.lanes, node.cards, strict=False):
+            degraded |= card.degraded
             if card.indexed:
                 continue
             card.indexed = True
@@ -72,6 +90,12 @@ class CardIndex:
             lane.states.set(position, (card.out,) if card.out else room)
             lane.free_mib.set(position, card.free_mib)
             lane.free_cores.set(position, card.free_cores)
+        if degraded or (self.linked | self.degraded) >> position & 1:
+            self.degraded = self.degraded & ~node.bit | node.bit * degraded
+            busy = busy_gpus(node.cards)
+            for lane, card in zip(self.lanes, node.cards, strict=False):
+                unbroken = is_unbroken(card, busy)
+                lane.marks.set(position, ("degraded",) * card.degraded + ("unbroken",) * unbroken)
 
     def prices(self, ask: Ask, preferences: Preferences) -> Prices:
         quotes = ((kind, price(ask, preferences, kind)) for kind in self.kinds.masks)
@@ -101,11 +125,11 @@ class CardIndex:
 
     def nodes_if_empty(self, request: Request, among: int) -> int:
         """The nodes with enough usable cards of the right size, whatever is booked on them."""
-        for ask in request.asks:
+        for ask in largest_first(request):
             kinds = [
                 kind
                 for kind, cost in self.prices(ask, request.preferences).items()
-                if cost.memory_mib <= kind.memory_mib or kind.mig
+                if cost.memory_mib <= kind.shareable_mib or kind.mig
             ]
             cards = [
                 union(lane.allowed(kind, request.preferences, among) for kind in kinds)
@@ -120,7 +144,9 @@ class CardIndex:
         neither spread out nor share."""
         preferences = request.preferences
         asks = [ask for ask in largest_first(request) if ask.role != "init"][:_MOST_ASKS_COMPARED]
-        among = self.nodes_for((ask for ask in request.asks if ask not in asks), preferences, among)
+        among = self.nodes_for(
+            (a for a in largest_first(request) if a not in asks), preferences, among
+        )
         prices = [self.prices(ask, preferences) for ask in asks]
         alone = [self.cards_for(one, preferences, among) for one in prices]
         for ask, cards in zip(asks, alone, strict=True):
@@ -141,8 +167,12 @@ class CardIndex:
         return among
 
 
-def largest_first(request: Request) -> list[Ask]:
-    return sorted(request.asks, key=lambda ask: (ask.memory_percent, ask.memory_mib), reverse=True)
+def largest_first(request: Request) -> Sequence[Ask]:
+    """The asks that rule out most nodes. Checking more would cost more than it saves."""
+    if len(request.asks) < 2:
+        return request.asks
+    asks = sorted(request.asks, key=lambda ask: (ask.memory_percent, ask.memory_mib), reverse=True)
+    return asks[:_MOST_ASKS_INDEXED]
 
 
 def _joint(all_prices: Sequence[Prices]) -> Prices:
