@@ -1,188 +1,130 @@
-"""On seeded random nodes and pods, direct placement and kube-scheduler find the same nodes."""
+"""On seeded random clusters, the core and kube-scheduler allow the same nodes and like the same."""
 
+import asyncio
 import random
+from collections import Counter
+from contextlib import asynccontextmanager
 
 import msgspec
 import pytest
 from aiohttp import web
 
 from gpubus.http.probes import listening
-from gpubus.kube.objects import Node, Pod
+from gpubus.kube.client import connect_kube
+from gpubus.kube.objects import Pod
 from gpubus.pods.requests import NOTHING
-from gpubus.protocol.inventory import Inventory
-from gpubus_allocator.admission.routing import beyond_direct
-from gpubus_allocator.ledger.entries import make_booking, make_candidate
-from gpubus_allocator.ledger.ledger import Ledger, Nominee
-from gpubus_allocator.ledger.node import facts_of_node
-from gpubus_allocator.placement.place import feasible
-from tests.allocator.builders import DEFAULTS, NAMES, container, pod
+from gpubus_allocator.cluster.watches import ClusterWatches
+from gpubus_allocator.ledger.entries import make_candidate
+from gpubus_allocator.ledger.ledger import Ledger
+from gpubus_allocator.placement.budget import Budget
+from gpubus_allocator.placement.node_filters import filter_stages
+from gpubus_allocator.placement.scores import by_preference
+from gpubus_allocator.scheduling.loop import SchedulerLoop
+from gpubus_allocator.scheduling.scheduler import Scheduler, Step
+from tests.allocator import random_cluster as made
+from tests.allocator.builders import DEFAULTS, NAMES
 from tests.rig import eventually, free_port
 
-REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
-NODES = [f"n{number}" for number in range(24)]
-NAMESPACES = ["default", "other"]
-LABELS = {"zone": ["a", "b", "c"], "size": ["1", "5", "10", "big"], "ssd": ["", "yes"]}
-EFFECTS = ["NoSchedule", "NoExecute", "PreferNoSchedule"]
+PODS = 200
+SCORED_BY = {"TaintToleration": 3, "NodeAffinity": 2, "PodTopologySpread": 2, "InterPodAffinity": 2}
+RULES = """node_selector cordoned taint insufficient_resource volume_claim volume_zone volume_in_use
+    attach_limit host_port anti_affinity own_anti_affinity pod_affinity topology_spread""".split()  # noqa: SIM905
 
 
-def some(rng, options, chance):
-    return {key: rng.choice(values) for key, values in options.items() if rng.random() < chance}
+def populate(cluster, rng):
+    cluster.ensure_namespace("other")
+    cluster.ensure_namespace("nominees")
+    made.create_nodes(cluster, rng)
+    made.create_volumes(cluster, rng)
+    for n in range(40):
+        rules = {"affinity": made.pod_affinity(rng, 0.12, repelling_keys=[made.HOSTNAME])}
+        tenant = made.random_pod(rng, f"t{n}", claims=0.4, nodeName=rng.choice(made.NODES), **rules)
+        namespace = cluster.create(tenant)["metadata"]["namespace"]
+        if rng.random() < 0.1:
+            cluster.delete("Pod", f"t{n}", namespace, grace_s=600)
+    for n in range(4):
+        nominee = made.random_pod(rng, f"nominee-{n}", nodeSelector={"no": "where"})
+        nominee["metadata"] |= {"labels": {"nominee": "yes"}, "namespace": "nominees"}
+        namespace = cluster.create(nominee)["metadata"]["namespace"]
+        nominated = {"status": {"nominatedNodeName": rng.choice(made.NODES)}}
+        cluster.patch("Pod", f"nominee-{n}", nominated, namespace, subresource="status")
 
 
-def create_node(cluster, rng, name):
-    taints = [
-        {"key": key, "value": value, "effect": rng.choice(EFFECTS)}
-        for key, value in some(rng, {"t": ["", "x"], "u": ["y"]}, 0.2).items()
-    ]
-    allocatable = {"cpu": rng.choice([4, 8]), "memory": "8Gi", "pods": rng.choice([2, 20, 20])}
-    allocatable |= some(rng, {"a.io/nic": [0, 1, 2], "ephemeral-storage": ["1Gi"]}, 0.7)
-    cluster.create_node(name, allocatable=allocatable, labels=some(rng, LABELS, 0.8), taints=taints)
-    if rng.random() < 0.1:
-        cluster.patch("Node", name, {"spec": {"unschedulable": True}})
+async def our_ledger(cluster):
+    """As the allocator's own watches fill it."""
+    scheduler = Scheduler(Ledger(NAMES, in_cluster=True), DEFAULTS.policies, 30)
+    async with connect_kube(cluster.kubeconfig) as kube:
+        watches = ClusterWatches(kube, SchedulerLoop(scheduler, None), lambda _: None)
+        tasks = [asyncio.create_task(watch.run()) for watch in watches.all]
+        await eventually(watches.in_sync)
+        for task in tasks:
+            task.cancel()
+    while scheduler.step(0) is not Step.IDLE:
+        pass
+    return scheduler.ledger
 
 
-def random_pod(rng, name, **spec):
-    def sized(name, sidecar=False):
-        sizes = some(rng, {"cpu": ["100m", "1", "1500m"], "memory": ["1Gi", "2G"]}, 0.7)
-        sizes |= some(rng, {"a.io/nic": [1], "ephemeral-storage": ["600Mi"]}, 0.07)
-        return container(name, sizes, sidecar=sidecar)
+@asynccontextmanager
+async def kube_scheduler(cluster):
+    """Gives the nodes that passed its filters and the one that it chose, by pod. It binds none."""
+    allowed, chosen = {}, {}
 
-    inits = [sized(f"i{n}", rng.random() < 0.5) for n in range(rng.randint(0, 2))]
-    if rng.random() < 0.1:
-        spec["resources"] = {"requests": {"cpu": "6"}}
-        inits = inits[:1]
-    return pod(
-        name,
-        *(sized(f"c{n}") for n in range(rng.randint(1, 2))),
-        init=inits,
-        labels=some(rng, {"app": ["web", "db"]}, 0.7),
-        namespace=rng.choice(NAMESPACES),
-        spec=spec,
-    )
+    async def on_filter(request):
+        call = await request.json()
+        allowed[call["Pod"]["metadata"]["name"]] = set(call["NodeNames"])
+        return web.json_response({"NodeNames": call["NodeNames"]})
 
+    async def on_bind(request):
+        call = await request.json()
+        chosen[call["PodName"]] = call["Node"]
+        return web.json_response({"Error": "only asking"})
 
-def random_anti_affinity(rng):
-    selector = rng.choice([
-        {"matchLabels": {"app": "web"}},
-        {"matchExpressions": [{"key": "app", "operator": "NotIn", "values": ["web"]}]},
-        {"matchExpressions": [{"key": "app", "operator": "DoesNotExist"}]},
-    ])  # fmt: skip
-    scope = rng.choice([
-        {},
-        {"namespaces": ["other"]},
-        {"namespaceSelector": {}},
-        {"namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": "default"}}},
-    ])  # fmt: skip
-    key = rng.choice(["kubernetes.io/hostname"] * 3 + ["zone"])
-    return {
-        "podAntiAffinity": {REQUIRED: [{"topologyKey": key, "labelSelector": selector} | scope]}
-    }
-
-
-def random_rules(rng):
-    def requirement():
-        key, operator = (
-            rng.choice(list(LABELS)),
-            rng.choice(["In", "NotIn", "Exists", "DoesNotExist", "Gt", "Lt"]),
-        )
-        if operator in ("Gt", "Lt"):
-            return {"key": "size", "operator": operator, "values": [rng.choice(["1", "5", "9"])]}
-        return {
-            "key": key,
-            "operator": operator,
-            "values": rng.sample(LABELS[key], 2) if "In" in operator else [],
-        }
-
-    def term():
-        made = {"matchExpressions": [requirement() for _ in range(rng.randint(0, 2))]}
-        if rng.random() < 0.3:
-            name = {"key": "metadata.name", "operator": rng.choice(["In", "NotIn"])}
-            made["matchFields"] = [name | {"values": [rng.choice(NODES)]}]
-        return made
-
-    tolerations = [
-        {"operator": "Exists"},
-        {"key": "t", "operator": "Exists", "effect": rng.choice(EFFECTS)},
-        {"key": "t", "value": "x"},
-        {"key": "t"},
-        {"key": "u", "value": "y", "effect": "NoSchedule"},
-        {"key": "node.kubernetes.io/unschedulable", "operator": "Exists"},
-    ]
-    rules = {
-        "nodeSelector": some(rng, LABELS, 0.1),
-        "tolerations": rng.sample(tolerations, rng.randint(0, 2)),
-    }
-    if rng.random() < 0.6:
-        terms = [term() for _ in range(rng.randint(1, 2))]
-        rules["affinity"] = {"nodeAffinity": {REQUIRED: {"nodeSelectorTerms": terms}}}
-    return rules
-
-
-def our_ledger(cluster):
-    ledger = Ledger(NAMES, in_cluster=True)
-    for namespace in cluster.list("Namespace"):
-        metadata = namespace["metadata"]
-        ledger.anti_affinity.namespace_labels[metadata["name"]] = metadata["labels"]
-    for node in msgspec.convert(cluster.list("Node"), list[Node]):
-        ledger.set_facts(node.metadata.name, facts_of_node(node))
-        ledger.set_inventory(Inventory(node=node.metadata.name, gpus=()))
-    for one in msgspec.convert(cluster.list("Pod"), list[Pod]):
-        if one.spec.node_name:
-            ledger.book(one.metadata.uid, make_booking(one, one.spec.node_name, {}, NAMES))
-        elif one.status.nominated_node_name:
-            terms = one.spec.affinity.pod_anti_affinity.required
-            ledger.set_nominee(one.metadata.uid, Nominee(make_candidate(one, NOTHING), terms))
-    return ledger
+    app, port = web.Application(), free_port()
+    app.add_routes([web.post("/filter", on_filter), web.post("/bind", on_bind)])
+    extender = {"urlPrefix": f"http://127.0.0.1:{port}", "nodeCacheCapable": True}
+    extender |= {"filterVerb": "filter", "bindVerb": "bind"}
+    scores = [{"name": name, "weight": weight} for name, weight in SCORED_BY.items()]
+    off = {"disabled": [{"name": "*"}]}  # Preemption would clear the nominations.
+    profile = {"plugins": {"postFilter": off, "score": off | {"enabled": scores}}}
+    config = {"profiles": [profile], "extenders": [extender]}
+    config |= {"podInitialBackoffSeconds": 600, "podMaxBackoffSeconds": 600}
+    async with listening(app, "127.0.0.1", port):
+        with cluster.scheduler(config):
+            yield allowed, chosen
 
 
 @pytest.mark.parametrize("seed", [1, 2])
-async def test_the_same_nodes_are_feasible(cluster, seed):
+async def test_the_same_nodes_are_allowed_and_preferred(cluster, seed):
     rng = random.Random(seed)
-    cluster.ensure_namespace("other")
-    for name in NODES:
-        create_node(cluster, rng, name)
-    for n in range(24):
-        repels = {"affinity": random_anti_affinity(rng)} if rng.random() < 0.25 else {}
-        cluster.create(random_pod(rng, f"tenant-{n}", nodeName=rng.choice(NODES), **repels))
-    for n in range(4):
-        stuck = {"nodeSelector": {"no": "where"}}
-        made = cluster.create(random_pod(rng, f"nominee-{n}", **stuck))["metadata"]
-        nominated = {"status": {"nominatedNodeName": rng.choice(NODES)}}
-        cluster.patch("Pod", made["name"], nominated, made["namespace"], subresource="status")
-    ledger = our_ledger(cluster)
-    pods = [cluster.create(random_pod(rng, f"p{n}", **random_rules(rng))) for n in range(150)]
+    populate(cluster, rng)
+    ledger = await our_ledger(cluster)
+    decisive, choices = Counter(), 0
+    async with kube_scheduler(cluster) as (allowed, chosen):
+        for n in range(PODS):
+            name = f"p{n}"
+            stored = cluster.create(
+                made.random_pod(rng, name, claims=0.25, **made.random_rules(rng))
+            )
+            namespace = stored["metadata"]["namespace"]
+            # One at a time, since it takes a pod to be on its node until the binding has failed.
+            await eventually(
+                lambda at=(name, namespace): cluster.get("Pod", *at)["status"].get("conditions"),
+                interval_s=0.003,
+            )
+            cluster.delete("Pod", name, namespace)
 
-    # An extender that turns every node down sees exactly those that passed kube-scheduler's rules.
-    theirs = {}
+            candidate, nodes = make_candidate(msgspec.convert(stored, Pod), NOTHING), None
+            for code, left in filter_stages(ledger, candidate, Budget()):
+                decisive[code.partition(":")[0]] += left != nodes
+                nodes = left
+            assert names(ledger, nodes) == allowed.get(name, set()), f"{name}: {stored}"
+            if nodes:
+                best = by_preference(ledger, candidate, nodes, Budget())[0]
+                assert chosen[name] in names(ledger, best), f"{name}: {stored}"
+                choices += best != nodes
+    assert [rule for rule in RULES if not decisive[rule]] == []
+    assert choices > PODS / 4
 
-    async def record(request):
-        call = await request.json()
-        theirs[call["Pod"]["metadata"]["name"]] = set(call["NodeNames"])
-        return web.json_response({"NodeNames": []})
 
-    def all_tried():
-        tried = [one for one in cluster.list("Pod") if one["metadata"]["name"].startswith("p")]
-        return all(one["status"].get("conditions") for one in tried)
-
-    app, port = web.Application(), free_port()
-    app.router.add_post("/filter", record)
-    extender = {
-        "urlPrefix": f"http://127.0.0.1:{port}",
-        "filterVerb": "filter",
-        "nodeCacheCapable": True,
-    }
-    async with listening(app, "127.0.0.1", port):
-        # Preemption would clear the nominations when it finds no victims.
-        profile = {"plugins": {"postFilter": {"disabled": [{"name": "*"}]}}}
-        with cluster.scheduler({"profiles": [profile], "extenders": [extender]}):
-            await eventually(all_tried, interval_s=0.5)
-
-    sizes = set()
-    for one in msgspec.convert(pods, list[Pod]):
-        assert not beyond_direct(one)
-        ours = feasible(ledger, make_candidate(one, NOTHING), DEFAULTS.policies)
-        assert {node.name for node in ledger.members.within(ours)} == theirs.get(
-            one.metadata.name, set()
-        ), one
-        sizes.add(ours.bit_count())
-    assert len(sizes) > 10
+def names(ledger, nodes):
+    return {node.name for node in ledger.members.within(nodes)}
