@@ -11,10 +11,24 @@ from gpubus_allocator.scheduling.confirmations import Confirmations
 from gpubus_allocator.scheduling.plan import admit_without_cluster
 from gpubus_allocator.scheduling.scheduler import REVIEW_SECONDS, Scheduler, Step
 from gpubus_cli.commands.plan import all_healthy
-from tests.allocator.builders import DEFAULTS, make_ledger, pod, typed
+from tests.allocator.builders import DEFAULTS, card, make_ledger, pod, typed
 
 PATIENCE_SECONDS = 30
+REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 EXTENDED = {"schedulerName": "gpubus-extended"}
+
+
+def mig_card(uuid, *sizes_gb, **fields):
+    instances = [
+        {"uuid": f"MIG-{uuid}{gi}", "profile": f"{gb // 10}g.{gb}gb", "gi": gi, "memory": gb * 1000}
+        for gi, gb in enumerate(sizes_gb)
+    ]
+    return card(uuid, 80000, "NVIDIA A100", mig=instances, **fields)
+
+
+def affinity(kind, key="kubernetes.io/hostname", **labels):
+    term = {"topologyKey": key, "labelSelector": {"matchLabels": labels}}
+    return {"affinity": {kind: {REQUIRED: [term]}}}
 
 
 def owned(manifest, kind="ReplicaSet", uid="owner"):
@@ -46,6 +60,7 @@ class Story:
         self.evicted = []
         self.attempts = 0
         self._created = 0
+        self._budget = 0, {}
         self.new_leader()
 
     def new_leader(self):
@@ -103,11 +118,21 @@ class Story:
         self.ledger.set_health(replace(health, groups=tuple(groups)))
         return self.run()
 
-    def budget(self, allowed, name="pdb", **labels):
+    def budget(self, allowed, **labels):
+        self._set_budget(allowed, labels)
+        return self.run()
+
+    def _spend_budget(self, victim):
+        allowed, labels = self._budget
+        if labels and labels.items() <= victim.metadata.labels.items():
+            assert allowed > 0
+            self._set_budget(allowed - 1, labels)
+
+    def _set_budget(self, allowed, labels):
+        self._budget = allowed, labels
         made = {"spec": {"selector": {"matchLabels": labels}}}
         made["status"] = {"disruptionsAllowed": allowed}
-        self.ledger.set_budget(f"default/{name}", msgspec.convert(made, PodDisruptionBudget))
-        return self.run()
+        self.ledger.set_budget("default/pdb", msgspec.convert(made, PodDisruptionBudget))
 
     def filter(self, name, *nodes):
         """kube-scheduler's call: the node that it is given, or why none."""
@@ -166,6 +191,7 @@ class Story:
             return
         for name in names:
             self.evicted.append(name)
+            self._spend_budget(self.pods[name])
             self.change(name, metadata={"deletion_timestamp": "soon"})
 
     def _store(self, one):

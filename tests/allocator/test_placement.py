@@ -23,20 +23,13 @@ from tests.allocator.builders import (
     set_quota,
     statuses,
 )
+from tests.allocator.story import mig_card
 
 HAMI = "hami.io/vgpu-devices-allocated"
 
 
 def one_card(**fields):
     return make_ledger(node("n", card("GPU-a", **fields)))
-
-
-def mig_card(uuid, *sizes_gb, **fields):
-    instances = [
-        {"uuid": f"MIG-{uuid}{gi}", "profile": f"{gb // 10}g.{gb}gb", "gi": gi, "memory": gb * 1000}
-        for gi, gb in enumerate(sizes_gb)
-    ]
-    return card(uuid, 80000, "NVIDIA A100", mig=instances, **fields)
 
 
 def fail(ledger, name, *uuids):

@@ -8,15 +8,9 @@ from gpubus_allocator.scheduling.reservations import CONFIRMATION_SECONDS
 from gpubus_allocator.scheduling.starvation import FIRST_RESERVATION_SECONDS
 from gpubus_allocator.scheduling.writes import THROTTLED_SECONDS, Failure
 from tests.allocator.builders import card, container, hard_pod, node, pod
-from tests.allocator.story import EXTENDED, PATIENCE_SECONDS, Story, owned, ranked
+from tests.allocator.story import EXTENDED, PATIENCE_SECONDS, Story, affinity, owned, ranked
 
-REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 NEVER = {"preemptionPolicy": "Never"}
-
-
-def affinity(kind, key="kubernetes.io/hostname", **labels):
-    term = {"topologyKey": key, "labelSelector": {"matchLabels": labels}}
-    return {"affinity": {kind: {REQUIRED: [term]}}}
 
 
 def test_priority_then_age():

@@ -13,7 +13,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from gpubus.pods.assignment import Assignment
-from gpubus_allocator.ledger.entries import Booking, Candidate
+from gpubus_allocator.ledger.entries import Booking, Candidate, PodFacts
 from gpubus_allocator.ledger.index.victims import LEAVING
 from gpubus_allocator.ledger.ledger import Ledger
 from gpubus_allocator.ledger.node import NodeState
@@ -109,7 +109,7 @@ class VictimSearch:
         amounts_suffice = all([consider(chosen) for chosen in sets.sets(required)])  # noqa: C419
         if not amounts_suffice and self.best is before:
             # Some rule needs more than the amounts show, such as an attach limit or a NUMA node.
-            fewer = self._put_back(node, _oldest_first(ledger, removable), leaving + yielding)
+            fewer = self._put_back(node, oldest_first(ledger, removable), leaving + yielding)
             if fewer is not None:
                 consider(fewer)
         self._is_minimal |= amounts_suffice and self.best is not before
@@ -125,7 +125,7 @@ class VictimSearch:
             victims = list(room.victims)
             free = [*room.displaced, *room.leaving]
             if not self._is_minimal:
-                here = _oldest_first(ledger, (uid for uid in victims if uid in node.bookings))
+                here = oldest_first(ledger, (uid for uid in victims if uid in node.bookings))
                 fewer = self._put_back(node, here, free) or []
                 victims = (self._with_gangs(fewer) or []) if self._evicting else fewer
             needed = self._put_back(node, free, victims) or []
@@ -142,14 +142,16 @@ class VictimSearch:
         def is_welcome(without: list[str]) -> bool:
             self._budget.spend(10 + _UNITS_PER_POD * len(without))
             with ledger.what_if():
-                _remove(ledger, without)
+                remove(ledger, without)
                 ledger.refresh_indexes()
                 stages = neighbour_stages(ledger, candidate, node.bit, self._budget)
                 return bool(last(stages, node.bit))
 
         if candidate.bound_to or is_welcome([]) or (gone and is_welcome(gone)):
             return []
-        pods = [uid for uid in pods if _may_conflict(ledger, candidate, ledger.bookings[uid])]
+        pods = [
+            uid for uid in pods if may_conflict(ledger, candidate.pod, ledger.bookings[uid].pod)
+        ]
         if not is_welcome(gone + pods):
             return None
         return [uid for uid in pods if not is_welcome(gone + [o for o in pods if o != uid])]
@@ -174,7 +176,7 @@ class VictimSearch:
         uids = [uid for uid in uids if uid in node.bookings or uid in node.reservations]
         self._budget.spend(_CHECK_UNITS + _UNITS_PER_POD * len(uids))
         with ledger.what_if():
-            _remove(ledger, uids)
+            remove(ledger, uids)
             if not passing(ledger, candidate, self._budget):
                 return None
             return fit_node(ledger, node, candidate, self._policies, self._budget)
@@ -183,7 +185,7 @@ class VictimSearch:
         """Those of `pods` that cannot stay, each let back in turn. None if all are not enough."""
         ledger, needed = self._ledger, []
         with ledger.what_if():
-            _remove(
+            remove(
                 ledger, [uid for uid in gone if uid in node.bookings or uid in node.reservations]
             )
             reservations = {uid: ledger.reserve(uid, None) for uid in pods}
@@ -196,14 +198,13 @@ class VictimSearch:
                 else:
                     ledger.reserve(uid, reservations[uid])
                 if not self._fits_without(node, []):
-                    _remove(ledger, [uid])
+                    remove(ledger, [uid])
                     needed.append(uid)
         return needed
 
 
-def _may_conflict(ledger: Ledger, candidate: Candidate, other: Booking) -> bool:
+def may_conflict(ledger: Ledger, ours: PodFacts, theirs: PodFacts) -> bool:
     """Whether some rule of either pod's is about the other."""
-    ours, theirs = candidate.pod, other.pod
     repelling = [term.selector for term in ours.rules.anti_affinity]
     repelling += [rule.selector for rule in ours.rules.spread]
     return bool(
@@ -214,12 +215,12 @@ def _may_conflict(ledger: Ledger, candidate: Candidate, other: Booking) -> bool:
     )
 
 
-def _remove(ledger: Ledger, uids: Iterable[str]) -> None:
+def remove(ledger: Ledger, uids: Iterable[str]) -> None:
     for uid in uids:
         if not ledger.reserve(uid, None):
             ledger.release(uid)
 
 
-def _oldest_first(ledger: Ledger, uids: Iterable[str]) -> list[str]:
+def oldest_first(ledger: Ledger, uids: Iterable[str]) -> list[str]:
     pods = {uid: ledger.bookings[uid].pod for uid in uids}
     return sorted(pods, key=lambda uid: (-pods[uid].priority, pods[uid].created_at))

@@ -14,9 +14,9 @@ from gpubus_allocator.ledger.bound_pods import read_bound_devices
 from gpubus_allocator.ledger.ledger import Ledger
 from gpubus_allocator.ledger.node import NodeState
 from gpubus_allocator.placement.budget import Budget, UnfinishedError
+from gpubus_allocator.placement.decide import Options, decide_pod
 from gpubus_allocator.placement.room import by_waiting
 from gpubus_allocator.placement.wait_reasons import Waiting
-from gpubus_allocator.placement.workloads import Options, decide_pod
 from gpubus_allocator.scheduling import outcomes
 from gpubus_allocator.scheduling.pod_states import PodState
 from gpubus_allocator.scheduling.scheduler import Scheduler

@@ -9,10 +9,11 @@ from gpubus_allocator.ledger.entries import Candidate, Reservation
 from gpubus_allocator.ledger.ledger import Ledger
 from gpubus_allocator.placement import room as rooms
 from gpubus_allocator.placement.budget import Budget, UnfinishedError
+from gpubus_allocator.placement.decide import Options, decide_pod
+from gpubus_allocator.placement.gang_search import GangSearch
 from gpubus_allocator.placement.node_filters import suitable
 from gpubus_allocator.placement.place import Policies
 from gpubus_allocator.placement.wait_reasons import SEARCH_LIMIT, Waiting
-from gpubus_allocator.placement.workloads import GangSearch, Options, decide_pod
 from gpubus_allocator.scheduling.gangs import Gangs, WaitingGang
 from gpubus_allocator.scheduling.long_searches import LongSearches
 from gpubus_allocator.scheduling.pod_states import PodStates
@@ -155,7 +156,7 @@ class Attempts:
             self._release(attempt.lifted)
             evicting = search.means == "preempt"
             if not evicting:
-                search.spare_victims()
+                search.unmark_victims()
             self._reservations.take(attempt.key, search.rooms, now, evicting=evicting)
         else:
             self._restore(attempt.lifted)

@@ -18,11 +18,12 @@ from gpubus_allocator.ledger.entries import Booking, Candidate, make_booking, ma
 from gpubus_allocator.ledger.gangs import Gang, read_gang
 from gpubus_allocator.ledger.ledger import Ledger
 from gpubus_allocator.placement.budget import SEARCH_UNITS, Budget, UnfinishedError
+from gpubus_allocator.placement.decide import Options, decide_pod
+from gpubus_allocator.placement.gang_search import GangSearch
 from gpubus_allocator.placement.place import Policies
 from gpubus_allocator.placement.topology import confined
 from gpubus_allocator.placement.victims import Room
 from gpubus_allocator.placement.wait_reasons import SEARCH_LIMIT, Waiting
-from gpubus_allocator.placement.workloads import GangSearch, Options, decide_pod
 from gpubus_allocator.scheduling import outcomes
 from gpubus_allocator.scheduling.gangs import short_of_members, undeclared
 

@@ -20,9 +20,9 @@ from gpubus_allocator.ledger.ledger import Ledger
 from gpubus_allocator.ledger.pod_rules import NO_RULES
 from gpubus_allocator.ledger.volumes import NO_VOLUMES
 from gpubus_allocator.placement.budget import Budget, UnfinishedError
+from gpubus_allocator.placement.gang_search import Rooms
 from gpubus_allocator.placement.place import Policies, fit_node, place
 from gpubus_allocator.placement.wait_reasons import Waiting
-from gpubus_allocator.placement.workloads import Rooms
 from gpubus_allocator.scheduling.actions import Evict, Touch
 from gpubus_allocator.scheduling.pod_states import Entry, PodState, PodStates
 from gpubus_allocator.scheduling.starvation import Starvation

@@ -1,10 +1,8 @@
-"""The decision for a whole workload: one pod, or the waiting members of a gang."""
+"""The decision for a gang."""
 
 import math
-from collections.abc import Callable, Generator, Hashable, Mapping, Sequence
-from typing import Literal
+from collections.abc import Generator, Hashable, Mapping, Sequence
 
-from msgspec import Struct
 from msgspec.structs import replace
 
 from gpubus_allocator.ledger.entries import (
@@ -16,7 +14,9 @@ from gpubus_allocator.ledger.entries import (
 from gpubus_allocator.ledger.ledger import Ledger
 from gpubus_allocator.placement import room as rooms
 from gpubus_allocator.placement.budget import Budget, UnfinishedError
-from gpubus_allocator.placement.place import Policies, place
+from gpubus_allocator.placement.decide import Means, Options, find_room, with_budget
+from gpubus_allocator.placement.place import place
+from gpubus_allocator.placement.spare_victims import spare_victims
 from gpubus_allocator.placement.topology import (
     allowed_domains,
     domains_with_room,
@@ -26,53 +26,8 @@ from gpubus_allocator.placement.topology import (
 from gpubus_allocator.placement.victims import Room
 from gpubus_allocator.placement.wait_reasons import SEARCH_LIMIT, Waiting, explain, for_gang
 
-# free: only room that is free. preempt: also reservations that yield and, if it may, victims.
-# drain: room that pods are expected to leave.
-Means = Literal["free", "preempt", "drain"]
 # Each member's room, and the booking that it would be. By UID.
 Rooms = dict[str, tuple[Room, Booking]]
-
-
-class Options(Struct, frozen=True):
-    """What may be done to find a workload its place."""
-
-    policies: Policies
-    may_evict: bool = True
-    will_end: Callable[[Booking], bool] | None = None  # given when the workload is starving
-
-
-def decide_pod(
-    ledger: Ledger, candidate: Candidate, options: Options, budget: Budget
-) -> Room | Waiting:
-    """Raises `UnfinishedError`."""
-    found = _find(ledger, candidate, options, budget, "preempt")
-    if isinstance(found, Room):
-        return found
-    waiting = explain(ledger, candidate, budget)
-    return _with_budget(waiting, found)
-
-
-def _find(
-    ledger: Ledger, candidate: Candidate, options: Options, budget: Budget, means: Means
-) -> Room | str | None:
-    """Otherwise, the disruption budget that is in the way, if one is."""
-    policies = options.policies
-    if assignment := place(ledger, candidate, policies, budget):
-        return Room(assignment)
-    if means == "drain" and options.will_end:
-        return rooms.by_waiting(ledger, candidate, policies, budget, options.will_end)
-    evicting = options.may_evict and rooms.can_preempt(ledger, candidate, policies)
-    if means == "free" or not (evicting or ledger.reservations):
-        return None
-    search = rooms.by_preemption(ledger, candidate, policies, budget, evicting=evicting)
-    return search.result() or search.refusing_budget
-
-
-def _with_budget(waiting: Waiting, refusing_budget: str | None) -> Waiting:
-    if refusing_budget is None:
-        return waiting
-    why = f"it could preempt, but the PodDisruptionBudget {refusing_budget} forbids that"
-    return Waiting("disruption_budget", f"{why}; {waiting.message}")
 
 
 class GangSearch:
@@ -126,15 +81,15 @@ class GangSearch:
         if self._nearest is None:
             return Waiting("gang_does_not_fit", f"no node has the label {label}, which it requires")
         fitting, waiting = self._nearest
-        return _with_budget(for_gang(waiting, fitting, self._needed, label), self._refusing_budget)
+        return with_budget(for_gang(waiting, fitting, self._needed, label), self._refusing_budget)
 
     def abandon(self) -> None:
-        self.spare_victims()
+        self.unmark_victims()
         for uid in self.rooms:
             self._ledger.reserve(uid, None, quietly=True)
         self.rooms = {}
 
-    def spare_victims(self) -> None:
+    def unmark_victims(self) -> None:
         for room, _ in self.rooms.values():
             for victim in room.victims:
                 self._ledger.set_fate(victim, None)
@@ -147,9 +102,22 @@ class GangSearch:
             yield from self._fill(members, domain, means)
             if len(self.rooms) >= self._needed:
                 self.means = means
+                yield from self._without_spare_victims()
                 return True
             self.abandon()
         return False
+
+    def _without_spare_victims(self) -> Generator[None, None, None]:
+        spared: set[str] = set()
+        for some in spare_victims(self._ledger, self.rooms):
+            spared.update(some)
+            yield
+        for uid in spared:
+            self._ledger.set_fate(uid, None)
+        for uid, (room, booking) in self.rooms.items() if spared else ():
+            victims = tuple(one for one in room.victims if one not in spared)
+            leaving = tuple(one for one in room.leaving if one not in spared)
+            self.rooms[uid] = replace(room, victims=victims, leaving=leaving), booking
 
     def _fill(
         self, members: Sequence[Candidate], domain: int, means: Means
@@ -185,7 +153,7 @@ class GangSearch:
                 there = replace(member, among=earlier)
                 if earlier and (assignment := place(ledger, there, options.policies, budget)):
                     return Room(assignment)
-                found = _find(ledger, member, options, budget, means)
+                found = find_room(ledger, member, options, budget, means)
                 if isinstance(found, Room):
                     return found
                 self._refusing_budget = found or self._refusing_budget
