@@ -6,7 +6,7 @@ import pytest
 
 from gpubus_node_agent.hardware.gpu_operator import is_paused
 from tests.rig import eventually
-from tests.standins.nvml import UNKNOWN_ERROR
+from tests.standins.nvml import AMPERE, UNKNOWN_ERROR
 
 pytestmark = pytest.mark.slow
 
@@ -91,6 +91,33 @@ async def test_a_pause_frees_the_driver_and_only_a_reset_heals(node, machine, li
     await node.command("hold", "GPU-reopened", text="ticket")
     await node.command("resume", "GPU-reopened")
     await listener.until("GPU-reopened", "unhealthy", reason="held")
+
+
+async def test_a_reset_in_a_pause_is_seen_wherever_the_driver_shows_it(node, machine, listener):
+    asked = machine.add_card("GPU-asked", recovery_action=1)
+    refused = machine.add_card("GPU-refused", reset_required=1)
+    ampere = machine.add_card("GPU-ampere", architecture=AMPERE)
+    hopper = machine.add_card("GPU-hopper")
+    hidden = machine.add_card("GPU-hidden", remap_pending=1)
+    cards = {card.uuid.decode(): card for card in (asked, refused, ampere, hopper, hidden)}
+    await node.start(healthy=False)
+    await listener.until("GPU-hopper", "healthy")
+    for gpu, card in cards.items():
+        machine.log(f"NVRM: Xid (PCI:{card.pci}): 119, pid=1, name=app, Timeout")
+        await listener.until(gpu, "unhealthy", xid=119)
+    hidden.partition(("MIG-hiding", 1, 0))
+    await listener.until("GPU-hidden", "unhealthy", devices=1)
+
+    await node.command("pause")
+    for card in (asked, refused, ampere, hidden):
+        card.reset()
+    hidden.mig_enabled = 0
+    ampere.partition(("MIG-a", 1, 0))
+    hopper.partition(("MIG-h", 1, 0))  # with no reset
+    await node.command("resume")
+    for gpu in cards.keys() - {"GPU-hopper"}:
+        await listener.until(gpu, "healthy")
+    assert await node.judged("GPU-hopper") == "unhealthy"
 
 
 async def test_zeroed_ecc_counters_are_no_reset_but_a_restarted_card_is(node, machine, listener):

@@ -138,6 +138,9 @@ async def test_slow_cards_are_degraded_and_normal_limits_are_not(node, machine, 
     braked, narrow, idle, busy = (machine.add_card(f"GPU-{name}") for name in "abcd")
     await node.start()
     busy.clock_reasons = POWER_CAP | SOFTWARE_THERMAL
+    # Each field of the mask says "no" with a 2.
+    busy.fabric_summary, busy.fabric_mask = nvml.FABRIC_HEALTHY, 0xAA
+    busy.fabric_state = nvml.FABRIC_COMPLETED
     idle.performance_state = 8
     idle.pcie_lanes = narrow.pcie_lanes = 4
     braked.clock_reasons = POWER_BRAKE | SLOWDOWN
@@ -146,7 +149,7 @@ async def test_slow_cards_are_degraded_and_normal_limits_are_not(node, machine, 
 
     await node.restart_agent()
     for gpu in ("GPU-b", "GPU-c", "GPU-d"):
-        await node.judged(gpu)
+        assert await node.judged(gpu) == "healthy"
     assert {m["gpu"] for m in listener.last().values() if m["reason"] == "degraded"} == {
         "GPU-a",
         "GPU-b",

@@ -53,6 +53,9 @@ def judge_reading(state: GpuState, event: Event, reading: Reading, policy: Polic
     for finding in _findings(replace(before, recovery_action=asked), reading, explained):
         if policy.heeds(finding.reason):
             state = faults.add(state, faults.caused_by(event, **finding._asdict()))
+    if before.remap_pending and reading.remap_pending is None:
+        # MIG instances hide it. It is still pending, and its end will still show a reset.
+        reading = replace(reading, remap_pending=True)
     return replace(
         state,
         reading=reading,

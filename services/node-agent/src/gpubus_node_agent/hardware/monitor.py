@@ -180,6 +180,8 @@ class Monitor:
                 self._reset(uuid, "its energy counter has started again")
             self._energy_mj[uuid] = card.energy_mj
         gpu, known = self._sharing.with_devices(card.gpu), state.present.get(uuid)
+        if known and gpu.architecture == "Ampere" and (known.mig is None) != (gpu.mig is None):
+            self._reset(uuid, "its MIG mode has changed")  # Later cards need no reset for that.
         if state.slots.get(gpu.pci) != uuid:
             self._free_slot_of(uuid)
         self.cards[uuid], state.present[uuid], state.slots[gpu.pci] = card, gpu, uuid
