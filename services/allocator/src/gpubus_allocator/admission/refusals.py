@@ -12,7 +12,7 @@ from gpubus.pods.resource_names import RefusedError, ResourceNames
 from gpubus_allocator.admission.limits import check_size
 from gpubus_allocator.ledger import gangs
 from gpubus_allocator.ledger.entries import quota_scope
-from gpubus_allocator.ledger.quota_charge import asked_charge
+from gpubus_allocator.ledger.quota_charge import asked_charge, card_charge
 from gpubus_allocator.ledger.quotas import Quotas
 
 OPT_OUT_LABEL = "hami.io/webhook"
@@ -107,14 +107,19 @@ def check_pod(pod: Pod, request: Request) -> None:
 
 
 def check_quota(pod: Pod, request: Request, names: ResourceNames, quotas: Quotas) -> None:
-    """Percentages count for nothing here: placement checks them once the card is known."""
+    """Only what holds on any card counts here: placement checks the rest."""
     if not quotas.limited(pod.metadata.namespace):
         return
-    asked = asked_charge(names, ((ask, ask.memory_mib, ask.cores) for ask in request.asks))
-    for limit in quotas.limits(quota_scope(pod)):
-        if (amount := getattr(asked, limit.part)) > limit.left:
+    limits = list(quotas.limits(quota_scope(pod)))
+    measures = tuple(limit.measure for limit in limits)
+    asked = asked_charge(
+        (ask, card_charge(names, measures, ask, None, ask.memory_mib, ask.cores))
+        for ask in request.asks
+    )
+    for limit, amount in zip(limits, asked, strict=True):
+        if amount > limit.left:
             raise RefusedError(
                 "quota_exceeded",
-                f"the pod asks for {amount} {limit.key}; quota {limit.quota} allows {limit.hard} "
-                f"and {limit.used} are in use, so at most {limit.left} would be accepted",
+                f"the pod asks for {amount} {limit.key}; quota {limit}, "
+                f"so at most {limit.left} would be accepted",
             )

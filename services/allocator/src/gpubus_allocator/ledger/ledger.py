@@ -14,7 +14,7 @@ from gpubus.kube.storage import (
 from gpubus.pods.resource_names import ResourceNames
 from gpubus.protocol.health import NodeHealth
 from gpubus.protocol.inventory import Inventory
-from gpubus_allocator.ledger.cards import make_cards
+from gpubus_allocator.ledger.cards import CardState, make_cards
 from gpubus_allocator.ledger.counts import Counts, count
 from gpubus_allocator.ledger.disruption_budgets import DisruptionBudgets
 from gpubus_allocator.ledger.entries import Booking, Reservation
@@ -54,7 +54,7 @@ class Ledger:
         self.reserved_for: Counts[str, str] = {}  # by workload
         self.gangs: Counts[str, str] = {}  # the booked members, by gang
         self.priorities: dict[int, int] = {}  # how many booked pods have each
-        self.quotas = Quotas(names)
+        self.quotas = Quotas(names, self.nodes.values)
         self.volumes = Volumes()
         self.budgets = DisruptionBudgets()
         self.priority_classes: dict[str, PriorityClass] = {}
@@ -192,7 +192,7 @@ class Ledger:
         before, node.inventory = node.inventory, inventory
         if before == inventory:
             return False
-        node.set_cards(make_cards(inventory, self.names.gpu, in_cluster=self.in_cluster))
+        self._set_cards(node, make_cards(inventory, self.names.gpu, in_cluster=self.in_cluster))
         node.mark_cards()
         self.card_index.describe(node)
         self._changed(node)
@@ -209,7 +209,7 @@ class Ledger:
     def forget_agent(self, name: str) -> None:
         node = self._node(name)
         node.inventory = node.health = None
-        node.set_cards([])
+        self._set_cards(node, [])
         self.card_index.describe(node)
         self._changed(node)
         self.set_facts(name, node.facts if self.in_cluster else None)
@@ -269,7 +269,7 @@ class Ledger:
 
     def _charge(self, uid: str, node: NodeState, one: Booking, presence: int, sign: int) -> None:
         node.charge(one, sign)
-        self.quotas.charge(one, sign)
+        self.quotas.charge(one, node, sign)
         self.pod_index.charge(uid, one, node.position, presence, sign)
         if one.pod.volumes is not NO_VOLUMES:
             self.volumes.charge(node.name, one.pod.volumes, sign)
@@ -284,9 +284,17 @@ class Ledger:
         openings.note_pod(pod)
         for claim in pod.volumes.claims:
             openings.note_claim(claim)
-        if any(booking.quota_charge) and self.quotas.limited(pod.scope.namespace):
+        if booking.held and self.quotas.limited(pod.scope.namespace):
             openings.namespaces.add(pod.scope.namespace)
         self._drop_if_empty(node)
+
+    def _set_cards(self, node: NodeState, cards: list[CardState]) -> None:
+        """What a pod counts against a quota depends on the kind of its cards."""
+        for booking in node.occupants():
+            self.quotas.charge(booking, node, -1)
+        node.set_cards(cards)
+        for booking in node.occupants():
+            self.quotas.charge(booking, node, 1)
 
     def _log(self, setter: Any, uid: str, before: object) -> None:
         if self.undo_log is not None:

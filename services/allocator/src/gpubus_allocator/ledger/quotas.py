@@ -1,17 +1,21 @@
-"""ResourceQuotas on GPU memory and cores, which the API server stores but does not enforce."""
+"""ResourceQuotas on devices. The API server ignores their `limits.` lines, and for `requests.` it
+adds up only the figures that pods state: no memory for a whole card, and no card for a share."""
 
-from collections.abc import Iterator
+import math
+import re
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
-from gpubus.base.quantities import device_memory_mib, resource_amount
+from gpubus.base.quantities import MIB, parse_quantity
 from gpubus.kube.objects import ResourceQuota, ScopeRequirement
 from gpubus.pods.resource_names import ResourceNames
 from gpubus_allocator.ledger.entries import Booking, QuotaScope
-from gpubus_allocator.ledger.quota_charge import (
-    NO_CHARGE,
-    NO_LIMIT,
-    Amounts,
-)
+from gpubus_allocator.ledger.node import NodeState
+from gpubus_allocator.ledger.quota_charge import NO_LIMIT, Allowance, Measure, booked_charge
+
+_KEY = re.compile(r"(?:requests\.|limits\.)?(.+?)(?:\.model\.([A-Za-z0-9].*))?")
+# A team's MiB can pass the four million from which a pod's figure means bytes.
+_SMALLEST_DECIMAL_BYTES = 10**8
 
 
 class Limit(NamedTuple):
@@ -19,7 +23,7 @@ class Limit(NamedTuple):
 
     quota: str
     key: str  # as the quota writes it
-    part: str  # the field of `Amounts` that it limits
+    measure: Measure
     hard: int
     used: int
 
@@ -27,58 +31,101 @@ class Limit(NamedTuple):
     def left(self) -> int:
         return max(0, self.hard - self.used)
 
+    def __str__(self) -> str:
+        return f"{self.quota} allows {self.hard} {self.key} and {self.used} are in use"
+
+
+class _Quota:
+    """The device lines of one ResourceQuota, and what is used of each."""
+
+    def __init__(self, source: ResourceQuota, names: ResourceNames) -> None:
+        self.source = source
+        hard = source.spec.hard
+        self.keys = [key for key in hard if names.is_ours(_read_key(key).resource)]
+        self.measures = tuple(map(_read_key, self.keys))
+        self.hard = [_read_amount(hard[key], _read_key(key), names) for key in self.keys]
+        self.used = [0] * len(self.keys)
+
 
 class Quotas:
-    """Each namespace's limits, and what its pods use of them."""
+    """Each namespace's limits, and what its pods use of them. Nothing is kept or computed for a
+    namespace without any: when it gets one, its pods are counted then."""
 
-    def __init__(self, names: ResourceNames) -> None:
-        self._parts = {f"limits.{names.memory}": "memory_mib", f"limits.{names.cores}": "cores"}
-        self._quotas: dict[str, dict[str, ResourceQuota]] = {}
-        self._used: dict[str, dict[QuotaScope, Amounts]] = {}
+    def __init__(self, names: ResourceNames, nodes: Callable[[], Iterable[NodeState]]) -> None:
+        self._names = names
+        self._nodes = nodes
+        self._quotas: dict[str, dict[str, _Quota]] = {}
+        self._uncounted: set[str] = set()  # namespaces
 
     def set(self, key: str, quota: ResourceQuota | None) -> bool:
         """By namespace/name. Returns whether anything that counts has changed."""
         namespace = key.partition("/")[0]
-        quotas = self._quotas.pop(namespace, {})
-        before = quotas.pop(key, None)
-        if quota and any(line in quota.spec.hard for line in self._parts):
-            quotas[key] = quota
-        if quotas:
-            self._quotas[namespace] = quotas
-        return (before and before.spec) != (quotas[key].spec if key in quotas else None)
+        quotas = self._quotas.get(namespace, {})
+        before = quotas.get(key)
+        if before and quota and before.source.spec == quota.spec:
+            return False
+        after = _Quota(quota, self._names) if quota else None
+        if after and after.keys:
+            self._quotas[namespace] = quotas | {key: after}
+            self._uncounted.add(namespace)
+            return True
+        if quotas.pop(key, None) and not quotas:
+            del self._quotas[namespace]
+            self._uncounted.discard(namespace)
+        return before is not None
 
-    def charge(self, booking: Booking, sign: int) -> None:
-        if not any(booking.quota_charge):
+    def charge(self, booking: Booking, node: NodeState, sign: int) -> None:
+        scope = booking.pod.scope
+        quotas = self._quotas.get(scope.namespace)
+        if not (quotas and booking.held) or scope.namespace in self._uncounted:
             return
-        scopes = self._used.setdefault(booking.pod.scope.namespace, {})
-        pairs = zip(scopes.get(booking.pod.scope, NO_CHARGE), booking.quota_charge, strict=True)
-        used = scopes[booking.pod.scope] = Amounts(*(had + sign * more for had, more in pairs))
-        if not any(used):
-            del scopes[booking.pod.scope]
-        if not scopes:
-            del self._used[booking.pod.scope.namespace]
+        for quota in quotas.values():
+            if _covers(quota.source, scope):
+                charge = booked_charge(self._names, quota.measures, booking.held, node.cards)
+                for index, amount in enumerate(charge):
+                    quota.used[index] += sign * amount
 
     def limited(self, namespace: str) -> bool:
         return namespace in self._quotas
 
-    def allowance(self, scope: QuotaScope) -> Amounts:
+    def allowance(self, scope: QuotaScope) -> Allowance:
         """What one more pod may take."""
-        left = NO_LIMIT
-        for limit in self.limits(scope):
-            left = left._replace(**{limit.part: min(getattr(left, limit.part), limit.left)})
-        return left
+        if scope.namespace not in self._quotas:
+            return NO_LIMIT
+        limits = list(self.limits(scope))
+        return Allowance(tuple(one.measure for one in limits), tuple(one.left for one in limits))
 
     def limits(self, scope: QuotaScope) -> Iterator[Limit]:
+        if scope.namespace in self._uncounted:
+            self._count()
         for quota in self._quotas.get(scope.namespace, {}).values():
-            if not _covers(quota, scope):
-                continue
-            in_use = self._used.get(scope.namespace, {}).items()
-            for key, part in self._parts.items():
-                if text := quota.spec.hard.get(key):
-                    whole = resource_amount(key, text)
-                    hard = whole if part == "cores" else device_memory_mib(str(whole))
-                    used = sum(getattr(of, part) for user, of in in_use if _covers(quota, user))
-                    yield Limit(quota.metadata.name, key, part, hard, used)
+            if _covers(quota.source, scope):
+                for line in zip(quota.keys, quota.measures, quota.hard, quota.used, strict=True):
+                    yield Limit(quota.source.metadata.name, *line)
+
+    def _count(self) -> None:
+        """One pass over the cluster serves all the quotas that have changed."""
+        namespaces, self._uncounted = self._uncounted, set()
+        for namespace in namespaces:
+            for quota in self._quotas[namespace].values():
+                quota.used = [0] * len(quota.keys)
+        for node in self._nodes():
+            for booking in node.occupants():
+                if booking.pod.scope.namespace in namespaces:
+                    self.charge(booking, node, 1)
+
+
+def _read_key(key: str) -> Measure:
+    match = _KEY.fullmatch(key)
+    return Measure(match[1], match[2] or "") if match else Measure(key)
+
+
+def _read_amount(text: str, measure: Measure, names: ResourceNames) -> int:
+    """Memory in MiB."""
+    amount = parse_quantity(text)
+    is_memory = measure.resource == names.memory or measure.resource.endswith("-memory")
+    in_bytes = amount >= (4 * MIB if text.endswith("i") else _SMALLEST_DECIMAL_BYTES)
+    return math.ceil(amount / MIB) if is_memory and in_bytes else int(amount)
 
 
 def _covers(quota: ResourceQuota, scope: QuotaScope) -> bool:

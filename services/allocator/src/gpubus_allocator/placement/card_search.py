@@ -16,11 +16,7 @@ from gpubus.pods.requests import Ask, Request
 from gpubus.pods.resource_names import ResourceNames
 from gpubus.protocol.allocations import AssignedDevice
 from gpubus_allocator.ledger.cards import CardState, busy_gpus, is_unbroken, price
-from gpubus_allocator.ledger.quota_charge import (
-    NO_LIMIT,
-    Amounts,
-    device_charge,
-)
+from gpubus_allocator.ledger.quota_charge import Allowance, card_charge
 from gpubus_allocator.placement.budget import Budget
 from gpubus_allocator.placement.card_sets import Choice, choices
 
@@ -34,7 +30,7 @@ class Terms(Struct, frozen=True, kw_only=True, gc=False):
     """What bears on the choice of cards, besides the request."""
 
     policy: Policy
-    allowance: Amounts  # the quota left
+    allowance: Allowance  # the quota left
     names: ResourceNames
     avoided_gpu: str | None = None  # used only if no other will do
 
@@ -129,7 +125,7 @@ class _Search:
                 running[index] += ask.role != "init"
         return assignment
 
-    def _extend(self, depth: int, left: list[_Room], allowance: Amounts) -> bool:
+    def _extend(self, depth: int, left: list[_Room], allowance: Allowance) -> bool:
         if depth and depth == len(self._sidecars) and not all(map(self._init_choice, self._inits)):
             return False
         if depth == len(self._order):
@@ -202,15 +198,16 @@ class _Search:
             yield choice
 
     def _spend(
-        self, a: int, choice: Choice, left: list[_Room], allowance: Amounts
-    ) -> tuple[list[_Room], Amounts] | None:
+        self, a: int, choice: Choice, left: list[_Room], allowance: Allowance
+    ) -> tuple[list[_Room], Allowance] | None:
         left = left.copy()
         for index in choice:
             cost, (slots, memory_mib, cores) = self._costs[a][index], left[index]
             assert cost is not None
             left[index] = slots - cost[0], memory_mib - cost[1], cores - cost[2]
-            if allowance != NO_LIMIT:
-                charge = device_charge(self._terms.names, self._asks[a].resource, cost[3], cost[2])
+            if measures := allowance.measures:
+                ask, kind = self._asks[a], self._cards[index].kind
+                charge = card_charge(self._terms.names, measures, ask, kind, cost[3], cost[2])
                 if (rest := allowance.less(charge)) is None:
                     return None
                 allowance = rest
@@ -225,13 +222,18 @@ class _Search:
             tuple(index in self._chosen.get(sidecar, ()) for sidecar in self._sidecars),
             card.gpu.numa if self._preferences.same_numa else None,
             card.gpu.uuid if card.kind.mig else card.gpu.pair,
+            card.kind if self._allowance.measures else None,
         )
 
-    def _state(self, depth: int, left: list[_Room], allowance: Amounts) -> Hashable:
+    def _state(self, depth: int, left: list[_Room], allowance: Allowance) -> Hashable:
         self._budget.spend(len(left) * (3 + len(self._asks) // 3))
         numbers = self._budget.likenesses
         alike = [self._likeness(index, left) for index in range(len(left))]
-        return depth, allowance, *sorted(numbers.setdefault(one, len(numbers)) for one in alike)
+        return (
+            depth,
+            allowance.left,
+            *sorted(numbers.setdefault(one, len(numbers)) for one in alike),
+        )
 
     def _too_little(self, depth: int, left: list[_Room]) -> bool:
         """Whether what is still to be placed exceeds the room that it could use: in sum, or in

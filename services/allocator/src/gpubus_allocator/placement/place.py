@@ -1,14 +1,19 @@
 """The one placement function. It books nothing. All here may raise `UnfinishedError`."""
 
+from functools import partial
+
 from msgspec import Struct
 
 from gpubus.pods.assignment import Assignment
 from gpubus.pods.preferences import Policy
+from gpubus.pods.requests import Ask
+from gpubus_allocator.ledger.cards import Kind
 from gpubus_allocator.ledger.entries import Candidate
+from gpubus_allocator.ledger.index.bits import in_at_least
 from gpubus_allocator.ledger.index.cards import largest_first
 from gpubus_allocator.ledger.ledger import Ledger
 from gpubus_allocator.ledger.node import NodeState
-from gpubus_allocator.ledger.quota_charge import asked_charge
+from gpubus_allocator.ledger.quota_charge import Amounts, Measure, asked_charge, card_charge
 from gpubus_allocator.placement.budget import Budget, UnfinishedError
 from gpubus_allocator.placement.card_search import Terms, fit
 from gpubus_allocator.placement.node_filters import passing
@@ -57,6 +62,8 @@ def likely_nodes(ledger: Ledger, candidate: Candidate, budget: Budget) -> int:
     nodes = passing(ledger, candidate, budget)
     if not (nodes and within_quota(ledger, candidate)):
         return 0
+    if ledger.quotas.limited(candidate.pod.scope.namespace):
+        nodes = _with_affordable_cards(ledger, candidate, nodes)
     return ledger.card_index.nodes_for(largest_first(request)[:1], request.preferences, nodes)
 
 
@@ -82,15 +89,39 @@ def fit_node(
 
 def within_quota(ledger: Ledger, candidate: Candidate) -> bool:
     """False if even the cheapest cards are beyond the quota, which spares a search of all nodes."""
-    scope = candidate.pod.scope
-    if not ledger.quotas.limited(scope.namespace):
+    allowance = ledger.quotas.allowance(candidate.pod.scope)
+    if not (allowance.measures and candidate.request.asks):
         return True
     cheapest = []
     for ask in candidate.request.asks:
-        costs = ledger.card_index.prices(ask, candidate.request.preferences).values()
-        least_mib = min((cost.given_mib for cost in costs), default=0)
-        cheapest.append((ask, least_mib, min((cost.cores for cost in costs), default=0)))
-    return ledger.quotas.allowance(scope).less(asked_charge(ledger.names, cheapest)) is not None
+        charges = quota_charges(ledger, candidate, ask, allowance.measures).values()
+        if not (affordable := list(filter(allowance.less, charges))):
+            return False
+        cheapest.append((ask, tuple(map(min, zip(*affordable, strict=True)))))
+    return allowance.less(asked_charge(cheapest)) is not None
+
+
+def quota_charges(
+    ledger: Ledger, candidate: Candidate, ask: Ask, measures: tuple[Measure, ...]
+) -> dict[Kind | None, Amounts]:
+    """For one card of each kind that would do or, if the cluster has none, of an unknown kind."""
+    charge = partial(card_charge, ledger.names, measures, ask)
+    prices = ledger.card_index.prices(ask, candidate.request.preferences)
+    if not prices:
+        return {None: charge(None, ask.memory_mib, ask.cores)}
+    return {kind: charge(kind, cost.given_mib, cost.cores) for kind, cost in prices.items()}
+
+
+def _with_affordable_cards(ledger: Ledger, candidate: Candidate, nodes: int) -> int:
+    """A quota may rule out a model, or cards that are large, and leave the others."""
+    index, preferences = ledger.card_index, candidate.request.preferences
+    allowance = ledger.quotas.allowance(candidate.pod.scope)
+    for ask in candidate.request.asks if allowance.measures else ():
+        charges = quota_charges(ledger, candidate, ask, allowance.measures)
+        prices = index.prices(ask, preferences).items()
+        affordable = {kind: cost for kind, cost in prices if allowance.less(charges[kind])}
+        nodes = in_at_least(ask.count, index.cards_for(affordable, preferences, nodes))
+    return nodes
 
 
 def _only_gpu_of_replicas(ledger: Ledger, node: NodeState, candidate: Candidate) -> str | None:

@@ -15,13 +15,11 @@ from gpubus_allocator.ledger.entries import ALL_NODES, Candidate
 from gpubus_allocator.ledger.index.bits import in_at_least, union
 from gpubus_allocator.ledger.index.cards import Lane, largest_first
 from gpubus_allocator.ledger.ledger import Ledger
-from gpubus_allocator.ledger.quota_charge import (
-    NO_LIMIT,
-)
+from gpubus_allocator.ledger.quota_charge import NO_LIMIT, asked_charge
 from gpubus_allocator.placement.budget import Budget, UnfinishedError
 from gpubus_allocator.placement.card_search import Terms, fit
 from gpubus_allocator.placement.node_filters import filter_stages, suitable
-from gpubus_allocator.placement.place import Policies, place
+from gpubus_allocator.placement.place import Policies, place, quota_charges, within_quota
 
 # Format: `plural verb|singular verb|rest of the sentence`.
 _NODE_PHRASES = {
@@ -171,16 +169,14 @@ def _node_clause(ledger: Ledger, code: str, nodes: int) -> str:
 
 def _explain_cards(ledger: Ledger, candidate: Candidate, nodes: int) -> Waiting:
     request = candidate.request
+    if not within_quota(ledger, candidate):  # first, since no further node would help
+        return _explain_quota(ledger, candidate)
     for ask in largest_first(request):
         if not ledger.card_index.nodes_for([ask], request.preferences, nodes):
             return _explain_ask(ledger, candidate, ask, nodes)
-    limits = list(ledger.quotas.limits(candidate.pod.scope))
-    if limits and _fits_without_quota(ledger, candidate, nodes):
-        used = ", ".join(
-            f"{limit.quota} allows {limit.hard} {limit.key} and {limit.used} are in use"
-            for limit in limits
-        )
-        return Waiting("quota_exceeded", f"would exceed its namespace's quota: {used}")
+    limited = ledger.quotas.allowance(candidate.pod.scope).measures
+    if limited and _fits_without_quota(ledger, candidate, nodes):
+        return _explain_quota(ledger, candidate)
     if len(request.asks) > 1:
         need = "each container would fit alone, but no node has room for all of them together"
     elif request.asks[0].paired:
@@ -189,6 +185,18 @@ def _explain_cards(ledger: Ledger, candidate: Candidate, nodes: int) -> Waiting:
         where = "on one NUMA node" if request.preferences.same_numa else "on different GPUs"
         need = f"needs {request.asks[0].count} cards {where}; no node has them free"
     return Waiting("no_arrangement", need)
+
+
+def _explain_quota(ledger: Ledger, candidate: Candidate) -> Waiting:
+    """Names the limits that the pod would exceed on the cards that cost it most."""
+    limits = list(ledger.quotas.limits(candidate.pod.scope))
+    measures, dearest = tuple(limit.measure for limit in limits), []
+    for ask in candidate.request.asks:
+        charges = quota_charges(ledger, candidate, ask, measures).values()
+        dearest.append((ask, tuple(map(max, zip(*charges, strict=True)))))
+    pairs = zip(limits, asked_charge(dearest), strict=True)
+    exceeded = ", ".join(str(limit) for limit, amount in pairs if amount > limit.left)
+    return Waiting("quota_exceeded", f"would exceed its namespace's quota: {exceeded}")
 
 
 def _fits_without_quota(ledger: Ledger, candidate: Candidate, nodes: int) -> bool:
