@@ -1,11 +1,17 @@
 """What the backend makes of the stand-in library's answers, without an agent around it."""
 
+import asyncio
 import platform
 import shutil
 
 import pytest
 
-from gpubus_node_agent.driver.base import DriverUnavailableError, LinkEnd
+from gpubus_node_agent.driver.base import (
+    BackendError,
+    DriverUnavailableError,
+    LinkEnd,
+    ReadPersistence,
+)
 from gpubus_node_agent.driver.worker import Options
 from gpubus_node_agent.driver.worker_client import start_worker
 from tests.standins import nvml
@@ -15,8 +21,8 @@ OWN_FOLDER = f"usr/lib/{platform.machine()}-linux-gnu"
 
 
 @pytest.fixture
-def first_poll(machine, monkeypatch):
-    async def poll(driver_root="/"):
+def worker_on(machine, monkeypatch):
+    def start(driver_root="/"):
         for name, value in machine.env.items():
             monkeypatch.setenv(name, value)
         if driver_root != "/":
@@ -28,7 +34,15 @@ def first_poll(machine, monkeypatch):
             poll_seconds=60,
             hang_seconds=60,
         )
-        async with start_worker(options) as worker:
+        return start_worker(options)
+
+    return start
+
+
+@pytest.fixture
+def first_poll(worker_on):
+    async def poll(driver_root="/"):
+        async with worker_on(driver_root) as worker:
             await worker.receive()
             return (await worker.receive()).card
 
@@ -78,3 +92,24 @@ async def test_a_sleeping_nvlink_is_up(machine, first_poll):
     card.links[1].state, card.links[2].state = nvml.LINK_ASLEEP, nvml.LINK_DOWN
     up = (await first_poll()).performance.nvlinks_up
     assert up == {0: LinkEnd("0000:c4:00", 7), 1: LinkEnd()}
+
+
+async def test_a_command_is_answered_by_its_card_while_another_hangs(machine, worker_on):
+    machine.add_card("GPU-on", persistence=1)
+    machine.add_card("GPU-off")
+    hung = machine.add_card("GPU-hung")
+
+    async def receive(worker):
+        while True:
+            await worker.receive()
+
+    async with worker_on() as worker:
+        await worker.receive()
+        receiving = asyncio.create_task(receive(worker))
+        hung.hung = 1
+        for gpu, seconds, error in (("GPU-hung", 0.1, "hang"), ("GPU-x", 60, "does not answer")):
+            with pytest.raises(BackendError, match=error):
+                await worker.run(gpu, ReadPersistence(), bool, seconds)
+        assert await worker.run("GPU-on", ReadPersistence(), bool, 60) is True
+        assert await worker.run("GPU-off", ReadPersistence(), bool, 60) is False
+        receiving.cancel()

@@ -12,6 +12,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/file.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -33,7 +34,7 @@ typedef struct {
     int64_t remap_pending, remap_failed, energy_mj;
     int64_t reserved_mib, reset_required, retirement_pending, sram_failed, compute_mode;
     int64_t fabric_state, fabric_status, fabric_summary, fabric_mask;
-    int64_t clock_reasons, pcie_lanes, performance_state, link_count;
+    int64_t clock_reasons, pcie_lanes, performance_state, link_count, persistence;
     int64_t registered_events, registrations;
     Link links[MAX_LINKS];
     Instance instances[MAX_INSTANCES];
@@ -86,7 +87,7 @@ int nvmlInitWithFlags(unsigned flags) {
         int file = open_in_folder("machine");
         if (file < 0) return DRIVER_NOT_LOADED;
         machine = mmap(NULL, sizeof *machine, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
-        close(file);
+        flock(file, LOCK_SH); /* Until this process ends, nvidia_smi.py resets no card. */
         events = open_in_folder("events");
         machine->initialized = 0; /* Left over from a process that was killed. */
         unregister();
@@ -162,6 +163,7 @@ int nvmlDeviceGetP2PStatus(void *handle, void *other, unsigned capability, unsig
 GETTER(nvmlDeviceGetMinorNumber, unsigned, minor)
 GETTER(nvmlDeviceGetNumaNodeId, int, numa)
 GETTER(nvmlDeviceGetArchitecture, unsigned, architecture)
+GETTER(nvmlDeviceGetPersistenceMode, unsigned, persistence)
 GETTER(nvmlDeviceGetComputeMode, unsigned, compute_mode)
 GETTER(nvmlDeviceGetCurrentClocksEventReasons, uint64_t, clock_reasons)
 GETTER(nvmlDeviceGetCurrPcieLinkWidth, unsigned, pcie_lanes)

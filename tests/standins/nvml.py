@@ -50,7 +50,7 @@ class Card(ctypes.Structure):
         *_numbers("remap_pending remap_failed energy_mj"),
         *_numbers("reserved_mib reset_required retirement_pending sram_failed compute_mode"),
         *_numbers("fabric_state fabric_status fabric_summary fabric_mask"),
-        *_numbers("clock_reasons pcie_lanes performance_state link_count"),
+        *_numbers("clock_reasons pcie_lanes performance_state link_count persistence"),
         *_numbers("registered_events registrations"),
         ("links", Link * 18),
         ("instances", Instance * 8),

@@ -69,6 +69,14 @@ class Xid(Struct, frozen=True, tag=True):
     ci: int | None = None
 
 
+class ReadPersistence(Struct, frozen=True, tag=True):
+    """Answered with whether the card's persistence mode is on."""
+
+
+# What the agent can ask of one card. Each kind is a tagged struct, and its answer is plain data.
+GpuCommand = ReadPersistence
+
+
 class Backend(Protocol):
     """One vendor's library. Its calls may block, so only the worker process makes them."""
 
@@ -83,6 +91,9 @@ class Backend(Protocol):
 
     def poll(self, uuid: str) -> PolledGpu:
         """Describes an attached card afresh."""
+
+    def execute(self, uuid: str, command: GpuCommand) -> object:
+        """Called on the card's own thread, so never during its poll."""
 
     def wait(self, timeout_seconds: float) -> Xid | str | None:
         """An Xid, the UUID of a card worth polling now, or None. An error polls every card."""

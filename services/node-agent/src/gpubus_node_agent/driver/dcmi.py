@@ -9,7 +9,7 @@ from uuid import NAMESPACE_OID, uuid5
 from gpubus.model.ascend import Chip, load_chips
 from gpubus.model.devices import Gpu, card_replicas
 from gpubus.protocol.agent import Alarm, Reading
-from gpubus_node_agent.driver.base import BackendError, CardLostError, PolledGpu
+from gpubus_node_agent.driver.base import BackendError, CardLostError, GpuCommand, PolledGpu
 from gpubus_node_agent.driver.dcmi_library import Address, Dcmi
 from gpubus_node_agent.driver.dcmi_vnpus import VnpuOwnership
 
@@ -93,6 +93,9 @@ class DcmiBackend:
         )
         node = f"/dev/davinci{self._dcmi.physical_id(address)}"
         return PolledGpu(gpu=gpu, reading=Reading(alarm=alarm), device_nodes={uuid: (node,)})
+
+    def execute(self, uuid: str, command: GpuCommand) -> object:
+        raise BackendError(f"an Ascend chip does not take {type(command).__name__}")
 
     def wait(self, timeout_seconds: float) -> None:
         time.sleep(timeout_seconds)

@@ -14,9 +14,11 @@ from gpubus_node_agent.driver.base import (
     BackendError,
     CardLostError,
     DriverUnavailableError,
+    GpuCommand,
     LinkEnd,
     NoAccessError,
     PolledGpu,
+    ReadPersistence,
     ResetRequiredError,
     Xid,
 )
@@ -108,6 +110,13 @@ class NvmlBackend:
             # Should it return, it must be registered again.
             self._uuids.pop(_address(self._handles[uuid]), None)
             raise
+
+    def execute(self, uuid: str, command: GpuCommand) -> object:
+        handle = self._handles[uuid]
+        with _translated(f"in {type(command).__name__}"):
+            match command:
+                case ReadPersistence():
+                    return bool(optional(pynvml.nvmlDeviceGetPersistenceMode, handle))
 
     def _poll(self, uuid: str, handle: Any) -> PolledGpu:
         address = pci_address(pynvml.nvmlDeviceGetPciInfo(handle))

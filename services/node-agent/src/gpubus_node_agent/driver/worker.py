@@ -9,10 +9,11 @@ import os
 import sys
 import threading
 import time
+from collections import defaultdict, deque
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import msgspec
 from msgspec import Struct
@@ -23,6 +24,7 @@ from gpubus_node_agent.driver.base import (
     BackendError,
     CardLostError,
     DriverUnavailableError,
+    GpuCommand,
     NoAccessError,
     PolledGpu,
     ResetRequiredError,
@@ -46,9 +48,26 @@ class Options(Struct, frozen=True, kw_only=True):
     hang_seconds: float
 
 
-class PollNow(Struct, frozen=True):
+class PollNow(Struct, frozen=True, tag=True):
     gpu: str
     request: int
+
+
+class Run(Struct, frozen=True, tag=True):
+    """A card's commands run in order. A poll follows them."""
+
+    gpu: str
+    request: int
+    command: GpuCommand
+
+
+Request = PollNow | Run
+
+
+class Ran(Struct, frozen=True, tag=True):
+    request: int
+    answer: Any = None
+    error: str | None = None
 
 
 class Surveyed(Struct, frozen=True, tag=True):
@@ -73,7 +92,7 @@ class NoDriver(Struct, frozen=True, tag=True):
     why: str
 
 
-Report = Surveyed | Polled | Xid | NoDriver
+Report = Surveyed | Polled | Ran | Xid | NoDriver
 
 
 class _Worker:
@@ -86,6 +105,7 @@ class _Worker:
         self._lock = threading.Lock()
         self._wake: dict[str, threading.Event] = {}  # for each card that is being polled
         self._requests: dict[str, int] = {}
+        self._commands: defaultdict[str, deque[Run]] = defaultdict(deque)
         self._attaching: dict[int, threading.Thread] = {}
         self._attach_errors: dict[int, str] = {}
         self._denied: set[int] = set()
@@ -96,8 +116,13 @@ class _Worker:
     def run(self) -> NoReturn:
         self._start(self._survey)
         for line in sys.stdin.buffer:
-            request = msgspec.json.decode(line, type=PollNow)
-            self._requests[request.gpu] = request.request
+            request = msgspec.json.decode(line, type=Request)
+            if isinstance(request, PollNow):
+                self._requests[request.gpu] = request.request
+            elif request.gpu in self._wake:
+                self._commands[request.gpu].append(request)
+            else:
+                self._send(Ran(request.request, error=f"{request.gpu} does not answer"))
             self._poll_soon(request.gpu)
         os._exit(0)
 
@@ -171,6 +196,8 @@ class _Worker:
             request = self._requests.get(gpu, 0)
             pause = self._options.poll_seconds
             try:
+                while self._commands[gpu]:
+                    self._execute(self._commands[gpu].popleft())
                 card = self._backend.poll(gpu)
                 if last and _counters(card) != _counters(last):
                     time.sleep(_COUNTER_SETTLE_SECONDS)
@@ -188,6 +215,12 @@ class _Worker:
                 pause = min(pause, _RETRY_SECONDS)
             time.sleep(_POLL_GAP_SECONDS)
             wake.wait(pause)
+
+    def _execute(self, run: Run) -> None:
+        try:
+            self._send(Ran(run.request, self._backend.execute(run.gpu, run.command)))
+        except BackendError as error:  # If the card or the driver is gone, the poll finds out.
+            self._send(Ran(run.request, error=str(error)))
 
     def _with_wait_problem(self, card: PolledGpu) -> PolledGpu:
         stuck = time.monotonic() - self._last_wait > self._options.hang_seconds + 2 * _WAIT_SECONDS

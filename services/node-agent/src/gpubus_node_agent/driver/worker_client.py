@@ -4,19 +4,24 @@ import asyncio
 import sys
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
+from typing import TypeVar
 
 import msgspec
 
 from gpubus.protocol.messages import encode
-from gpubus_node_agent.driver.base import DriverUnavailableError, Xid
+from gpubus_node_agent.driver.base import BackendError, DriverUnavailableError, GpuCommand, Xid
 from gpubus_node_agent.driver.worker import (
     NoDriver,
     Options,
     Polled,
     PollNow,
+    Ran,
     Report,
+    Run,
     Surveyed,
 )
+
+T = TypeVar("T")
 
 _decode = msgspec.json.Decoder(Report).decode
 
@@ -30,6 +35,24 @@ class WorkerClient:
         self._wanted: dict[str, int] = {}
         self._sent: dict[str, int] = {}  # not yet answered
         self._requests = 0
+        self._running: dict[int, asyncio.Future[Ran]] = {}
+
+    async def run(self, gpu: str, command: GpuCommand, answer: type[T], seconds: float) -> T:
+        """Somebody must be calling `receive`. After a timeout the command may still take effect."""
+        self._requests += 1
+        request = self._requests
+        self._running[request] = asyncio.get_running_loop().create_future()
+        try:
+            if not self._input.is_closing():
+                self._input.write(encode(Run(gpu, request, command)) + b"\n")
+            ran = await asyncio.wait_for(self._running[request], seconds)
+        except TimeoutError:
+            raise BackendError("calls to the driver hang") from None
+        finally:
+            del self._running[request]
+        if ran.error:
+            raise BackendError(ran.error)
+        return msgspec.convert(ran.answer, answer)
 
     def poll_now(self, gpu: str) -> int:
         """Returns a number that the `request` of any poll begun from now on will reach."""
@@ -47,7 +70,9 @@ class WorkerClient:
             self._input.write(encode(PollNow(gpu, self._wanted[gpu])) + b"\n")
 
     async def receive(self) -> Surveyed | Polled | Xid:
-        report = await self._read()
+        while isinstance(report := await self._read(), Ran):
+            if (waiting := self._running.get(report.request)) and not waiting.done():
+                waiting.set_result(report)
         if isinstance(report, NoDriver):
             raise DriverUnavailableError(report.why)
         # One request at a time for each card, however many Xids ask for one.

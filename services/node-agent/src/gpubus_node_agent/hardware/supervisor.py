@@ -4,14 +4,14 @@ import asyncio
 import time
 from contextlib import suppress
 from pathlib import Path
-from typing import NoReturn
+from typing import NoReturn, TypeVar
 
 import structlog
 
 from gpubus.base.errors import UserError
 from gpubus.kube.client import has_cluster
 from gpubus.runtime.tasks import first_of, together
-from gpubus_node_agent.driver.base import DriverUnavailableError, Xid
+from gpubus_node_agent.driver.base import DriverUnavailableError, GpuCommand, Xid
 from gpubus_node_agent.driver.worker import Options, Polled, Surveyed
 from gpubus_node_agent.driver.worker_client import WorkerClient, start_worker
 from gpubus_node_agent.hardware.monitor import Monitor
@@ -22,6 +22,8 @@ from gpubus_node_agent.settings import AgentSettings, Sharing
 from gpubus_node_agent.store.journal import Journal
 
 log = structlog.get_logger()
+
+T = TypeVar("T")
 
 _GPU_OPERATOR_DRIVER_ROOT = Path("/run/nvidia/driver")
 _HOST_ROOT = Path("/host")  # In a pod, where the node's own root is mounted.
@@ -106,6 +108,12 @@ class RealHardware:
                 return list(card.device_nodes[uuid])
         why = "the driver lists none" if self._worker else "the agent is paused or has no driver"
         raise UserError(f"no device node for {uuid}: {why}")
+
+    async def run_command(self, gpu: str, command: GpuCommand, answer: type[T]) -> T:
+        """Raises `BackendError`."""
+        if self._worker is None:
+            raise DriverUnavailableError("the agent is paused or has no driver")
+        return await self._worker.run(gpu, command, answer, self._settings.hang_seconds)
 
     def _poll_now(self, gpu: str) -> int:
         return self._worker.poll_now(gpu) if self._worker and gpu in self._polled_at else 0
