@@ -53,7 +53,7 @@ def test_the_node_and_exactly_the_affected_pods_are_told(site):
         assert words in condition["message"]
     assert "Xid 79" in site.event("a", "GPUUnhealthy")
     warnings = site.cluster.list("Event", fieldSelector="type=Warning")
-    assert sorted(one["involvedObject"]["name"] for one in warnings) == ["a", "m1"]
+    assert {one["involvedObject"]["name"] for one in warnings} == {"a", "m1"}
 
     site.gpubus.run("clear", "--node", "n", "--gpu", "GPU-a")
     wait_until(lambda: site.condition("n", "Node", "GPUUnhealthy")["status"] == "False")
@@ -71,8 +71,8 @@ def test_only_pods_that_would_hang_and_have_a_controller_are_evicted(site):
     kind = {"apiVersion": "policy/v1", "kind": "PodDisruptionBudget"}
     site.cluster.create(kind | {"metadata": {"name": "budget"}, "spec": budget})
 
-    site.inject("n", "GPU-a", 79)
-    assert "Xid 79" in site.event("stuck", "Evicted")
+    site.inject("n", "GPU-a", 48)
+    assert "Xid 48" in site.event("stuck", "Evicted")
     assert "delete it and create it again" in site.event("bare", "DeviceUnavailable")
     assert "disruption budget" in site.event("guarded", "EvictionBlocked")
     names = ["running", "stuck-elsewhere", "bare", "guarded", "stuck"]
@@ -82,14 +82,56 @@ def test_only_pods_that_would_hang_and_have_a_controller_are_evicted(site):
 
 
 def test_running_pods_are_evicted_on_request_until_the_breaker_opens(site):
-    site.start(node("n", *(card(f"GPU-{n}") for n in range(5))), flags=["--evict-running"])
-    for n in (0, 2, 4):
-        place_on(site, f"p{n}", f"GPU-{n}", RUNNING, owned=True)
-    site.gpubus.run("hold", "--node", "n", "--gpu", "GPU-4", "--reason", "to be drained")
-    site.inject("n", "GPU-0", 79)
-    wait_until(lambda: is_evicted(site, "p0"))
-    site.inject("n", "GPU-1", 79)
-    site.inject("n", "GPU-2", 79)
-    assert "3 of 5 GPUs have failed" in site.event("p2", "EvictionPaused")
-    assert not is_evicted(site, "p2")
-    assert not is_evicted(site, "p4")
+    nodes = [node(name, *(card(f"GPU-{name}{n}") for n in range(4))) for name in "ab"]
+    site.start(*nodes, flags=["--evict-running"])
+    for name in ("a3", "b2", "b3"):
+        place_on(site, name, f"GPU-{name}", RUNNING, owned=True)
+    site.gpubus.run("hold", "--node", "b", "--gpu", "GPU-b3", "--reason", "to be drained")
+    for gpu in ("a0", "a1", "a2", "b0", "b1", "a3"):
+        site.inject(gpu[0], f"GPU-{gpu}", 48)
+    wait_until(lambda: is_evicted(site, "a3"))  # A whole node and two cards do not open it.
+    site.inject("b", "GPU-b2", 79)
+    assert "7 of 8 GPUs have failed" in site.event("b2", "EvictionPaused")
+    assert wait_until(lambda: site.condition("b2", type_="DisruptionTarget"))["status"] == "True"
+    assert not is_evicted(site, "b2")
+    assert not is_evicted(site, "b3")
+
+
+def test_a_lost_card_costs_a_job_none_of_its_retries_and_keeps_no_replica_ready(site):
+    site.start(node("n", card("GPU-a"), card("GPU-b")))
+    place_on(site, "replica", "GPU-a", RUNNING, owned=True)
+    template = pod("", mib=1000, spec={"restartPolicy": "Never", "schedulerName": "gpubus"})
+    ignored = {"action": "Ignore", "onPodConditions": [{"type": "DisruptionTarget"}]}
+    spec = {"template": template, "backoffLimit": 0, "podFailurePolicy": {"rules": [ignored]}}
+
+    def attempts():
+        pods = site.cluster.list("Pod", labelSelector="job-name=j")
+        return {one["metadata"]["name"] for one in pods}
+
+    with site.cluster.controller_manager("job"):
+        site.cluster.create({"kind": "Job", "metadata": {"name": "j"}, "spec": spec})
+        (first,) = wait_until(attempts)
+        assert site.card_of(first) == "GPU-a"
+        set_state(site, first, RUNNING)
+        site.inject("n", "GPU-a", 79)
+        for name in (first, "replica"):
+            wait_until(lambda name=name: is_evicted(site, name))
+            assert site.condition(name, type_="DisruptionTarget")["status"] == "True"
+        site.set_status(first, phase="Failed")  # as kubelet does once the container has stopped
+        (second,) = wait_until(lambda: attempts() - {first})
+        assert site.card_of(second) == "GPU-b"
+        status = site.cluster.get("Job", "j")["status"]
+        assert not status.get("failed")
+        assert not status.get("conditions")
+
+
+def test_another_schedulers_pod_that_finds_its_card_taken_is_evicted(site):
+    site.start(node("n", card("GPU-a")))
+    place_on(site, "winner", "GPU-a")
+    for name, owners in (("loser", [OWNER]), ("bare", [])):
+        manifest = pod(name, gpu=1, spec={"nodeName": "n"})
+        manifest["metadata"]["ownerReferences"] = owners
+        site.create(manifest, scheduler="batch-scheduler")
+    assert "It was bound to n, but needs" in site.event("loser", "Evicted")
+    assert "delete it and create it again" in site.event("bare", "DeviceUnavailable")
+    assert [name for name in ("winner", "loser", "bare") if is_evicted(site, name)] == ["loser"]

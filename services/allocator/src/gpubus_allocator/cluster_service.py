@@ -60,6 +60,7 @@ class ClusterService:
         self._evictor = Evictor(
             self.scheduler,
             pods,
+            kube,
             running_too=settings.evict_running,
             breaker_percent=settings.eviction_breaker_percent,
         )

@@ -66,11 +66,13 @@ class AllocatorSettings(Settings, frozen=True, kw_only=True):
         str | None, about("Where the Lease gpubus-allocator is. In a pod its own, else default.")
     ] = None
     evict_running: Annotated[
-        bool, about("Also evict controller-owned pods that still run on a failed device.")
+        bool, about("Evict controllers' running pods from any failed card, not only a lost one.")
     ] = False
     eviction_breaker_percent: Annotated[
         float,
-        about("Evict nothing while more of the fleet's GPUs than this have failed.", ge=0, le=100),
+        about(
+            "Evict nothing while more GPUs than this have failed, on several nodes.", ge=0, le=100
+        ),
     ] = 25.0
 
     def __post_init__(self) -> None:
