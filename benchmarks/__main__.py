@@ -7,6 +7,7 @@ BENCHMARKS = {
     "drain": "Draining 3,000 pending pods onto 1,000 nodes",
     "arrivals": "Pods arriving at 100 a second, created to bound",
     "decision": "One decision on a full fleet",
+    "preemption": "Choosing victims, placing a gang, and an urgent pod's wait",
     "packing": "Packing",
     "webhook": "The webhook",
     "health": "Xid to subscriber, storms, and the idle agent",

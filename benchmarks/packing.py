@@ -8,8 +8,7 @@ import random
 from benchmarks.figures import run, show
 from benchmarks.workload import CARD_MIB, CARDS_PER_NODE, fleet, mixed_pod
 from gpubus_allocator.placement.place import Policies
-from gpubus_allocator.scheduling.plan import plan_one
-from tests.allocator.builders import DEFAULTS, make_ledger, typed
+from tests.allocator.builders import DEFAULTS, make_ledger, plan
 
 NODES = 100
 POLICIES = {"gpubus's default": DEFAULTS.policies, "HAMi's default": Policies("binpack", "spread")}
@@ -21,10 +20,10 @@ def pack(policies, seed):
     cards = [card for state in ledger.nodes.values() for card in state.cards]
     used_mib, total_mib, idle_at_half = 0, NODES * CARDS_PER_NODE * CARD_MIB, None
     while True:
-        result = plan_one(ledger, typed(mixed_pod(rng, f"p{len(ledger.bookings)}")), policies)
+        (result,) = plan(ledger, mixed_pod(rng, f"p{len(ledger.bookings)}"), policies=policies)
         if result.status != "placed":
             return 100 * used_mib / total_mib, idle_at_half
-        used_mib += sum(claim.memory_mib for claim in ledger.bookings[result.uid].claims.values())
+        used_mib += sum(use.memory_mib for use in ledger.bookings[result.uid].uses.values())
         if idle_at_half is None and used_mib >= total_mib / 2:
             idle_at_half = sum(card.idle for card in cards)
 

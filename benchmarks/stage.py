@@ -1,6 +1,7 @@
 """A control plane with a simulated fleet, and the programs that race to bind pods on it."""
 
 import asyncio
+import itertools
 import sys
 import tempfile
 import time
@@ -9,19 +10,23 @@ from contextlib import asynccontextmanager, contextmanager
 from pathlib import Path
 
 import msgspec
+import trustme
 
 from benchmarks.workload import CARD_MIB, CARDS_PER_NODE, fleet
 from gpubus.base.settings import BusSettings
 from gpubus.bus.connection import connect
 from gpubus.bus.fleet_view import FleetView
-from gpubus.kube.client import connect_kube
+from gpubus.kube.client import MERGE_PATCH, connect_kube
 from gpubus.kube.objects import Object, Pod
 from gpubus.kube.watch import Watch
 from gpubus.pods.assignment import card_uses, read_assignment
 from gpubus.pods.demand import pod_demand
 from gpubus_allocator.admission.rules import admit
-from gpubus_allocator.ledger.quotas import Quotas
+from gpubus_allocator.cluster_service import LEASE
+from gpubus_allocator.ledger.ledger import Ledger
+from tests.allocator import builders
 from tests.allocator.builders import NAMES, inventories, typed, write_fleet
+from tests.allocator.site import webhook_configuration
 from tests.rig import Gpubus, NatsServer, Process, eventually, free_port, port_open
 from tests.rig.cluster import Cluster
 from tests.rig.nats import nats_program
@@ -29,6 +34,9 @@ from tests.rig.nats import nats_program
 PODS = "/api/v1/namespaces/default/pods"
 REQUESTS_IN_FLIGHT = 32
 TIMEOUT_S = 900
+QUIET_SECONDS = 3
+_LEASE = "/apis/coordination.k8s.io/v1/namespaces/default/leases"
+_EMPTY = Ledger(NAMES, in_cluster=True)
 
 
 class Stage:
@@ -81,6 +89,47 @@ class Stage:
         finally:
             process.kill()
 
+    @asynccontextmanager
+    async def admitting_allocator(self, *flags):
+        """An allocator whose webhook admits every pod. It places none until what it gives has been
+        called, since we have its Lease until then."""
+        ca, pem, port = trustme.CA(), self.folder / "tls.pem", free_port()
+        ca.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(pem)
+        lease = {"metadata": {"name": LEASE}, "spec": {"holderIdentity": "benchmark"}}
+
+        async def set_lease(**spec):
+            path = f"{_LEASE}/{LEASE}"
+            await self.kube.request("PATCH", path, {"spec": spec}, content_type=MERGE_PATCH)
+
+        async def renew():
+            for renewals in itertools.count():
+                await set_lease(leaseTransitions=renewals)
+                await asyncio.sleep(1)
+
+        async def let_it_lead():
+            renewing.cancel()
+            await set_lease(holderIdentity="")
+            await eventually(lambda: '"deciding"' in process.output, timeout_s=TIMEOUT_S)
+
+        await self.kube.request("POST", _LEASE, lease)
+        renewing = asyncio.create_task(renew())
+        with self.allocator(
+            "--webhook-port", port, "--tls-cert", pem, "--tls-key", pem, *flags
+        ) as process:
+            await eventually(lambda: '"ready"' in process.output, timeout_s=TIMEOUT_S)
+            url = f"https://127.0.0.1:{port}/mutate"
+            self.cluster.create(webhook_configuration("Mutating", url, ca, "pods"))
+            probe = builders.pod("probe", gpu=1)
+            await eventually(
+                lambda: (
+                    self.cluster.create(probe, dryRun="All")["spec"]["schedulerName"] == "gpubus"
+                )
+            )
+            try:
+                yield let_it_lead
+            finally:
+                renewing.cancel()
+
     @contextmanager
     def idle_server(self, *flags):
         """An HTTP server that answers as an extender or a webhook, and decides nothing."""
@@ -115,6 +164,16 @@ class Stage:
             await self.kube.request("GET", path, query=query | {"limit": "1"})
         )
         return len(page["items"]) + page["metadata"].get("remainingItemCount", 0)
+
+    async def quiet(self, write_times=(0.0,)):
+        """Waits until no Event has been written, nor `write_times` has grown, for a while. Returns
+        the time of the last write."""
+        events, events_at, began = 0, 0.0, time.perf_counter()
+        while (now := time.perf_counter()) < max(began, events_at, write_times[-1]) + QUIET_SECONDS:
+            if (found := await self.count("/api/v1/events")) != events:
+                events, events_at = found, now
+            await asyncio.sleep(0.1)
+        return max(events_at, write_times[-1])
 
     def verify(self, expected, *, annotated, tokens):
         """All bound, and no node or card over-committed."""
@@ -157,7 +216,7 @@ async def staged(nodes):
 
 def as_admitted(manifest, scheduler="gpubus"):
     """The pod as our webhook would have stored it."""
-    spec = admit(typed(manifest), NAMES, Quotas(NAMES)).spec
+    spec = admit(typed(manifest), _EMPTY).spec
     written = {
         field: [{"image": "busybox"} | msgspec.to_builtins(one) for one in containers]
         for field, containers in (

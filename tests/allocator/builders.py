@@ -122,8 +122,8 @@ def feasible(ledger, wanting):
     return {name for name, node in ledger.nodes.items() if fits(node)}
 
 
-def plan(ledger, *manifests):
-    planning = Plan(ledger, map(typed, manifests), DEFAULTS.policies)
+def plan(ledger, *manifests, policies=DEFAULTS.policies):
+    planning = Plan(ledger, map(typed, manifests), policies)
     for _ in planning.steps():
         pass
     return planning.allocations

@@ -18,7 +18,7 @@ from gpubus_allocator.placement.victims import Room, VictimSearch
 _INDEX_UNITS_PER_NODE = 150
 _NODES_PER_REFRESH = 10
 # Once some set of victims will do, this much more work may go into finding a better one.
-_IMPROVEMENT_UNITS = 4000
+_IMPROVEMENT_UNITS = 2500
 _NODES_DRAINED = 8
 
 

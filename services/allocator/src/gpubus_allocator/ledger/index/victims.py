@@ -25,11 +25,12 @@ VictimPriority = Callable[[str, Booking], int | None]
 
 
 class _CardRoom:
-    __slots__ = ("card", "free_mib", "slots", "victims", "victims_mib")
+    __slots__ = ("card", "cores", "free_mib", "slots", "victims", "victims_mib")
 
     def __init__(self, card: CardState) -> None:
         self.card = card
         self.slots = card.free_slots  # once all have gone
+        self.cores = card.free_cores  # likewise
         self.free_mib = card.free_mib  # with no eviction
         self.victims_mib: list[int] = []
         self.victims = 0.0
@@ -42,6 +43,9 @@ class Level:
         self.youngest = Column()  # when the youngest victim was created
         self._to_empty = [Column() for _ in _CARD_COUNTS]  # victims, for that many whole cards
         self._room_mib = [Column() for _ in range(_SHARE_STEPS + 1)]  # after n victims, then all
+        # After all victims: what that many cards each have, and the most cores on one.
+        self._each_mib = [Column() for _ in _CARD_COUNTS]
+        self._cores = Column()
         self._free = {name: Column() for name in _RESOURCES}
 
     def update(self, node: NodeState, leaving: list[Booking], victims: list[Booking]) -> None:
@@ -58,12 +62,13 @@ class Level:
                 for uuid, use in booking.uses.items():
                     if room := rooms.get(uuid):
                         room.slots += room.card.slots_taken_by(use)
+                        room.cores += use.cores
                         if evicted:
                             room.victims_mib.append(use.memory_mib)
                             room.victims += 1 / len(booking.uses)  # It frees other cards too.
                         else:
                             room.free_mib += use.memory_mib
-        most_mib, to_empty = [0] * (_SHARE_STEPS + 1), []
+        most_mib, to_empty, each_mib = [0] * (_SHARE_STEPS + 1), [], []
         for room in rooms.values():
             if room.slots >= len(room.card.devices):
                 to_empty.append(room.victims)
@@ -72,6 +77,11 @@ class Level:
                 steps = list(accumulate(room.victims_mib, initial=room.free_mib))
                 steps = (steps + steps[-1:] * _SHARE_STEPS)[:_SHARE_STEPS] + steps[-1:]
                 most_mib = list(map(max, most_mib, steps))
+                each_mib.append(steps[-1])
+        each_mib.sort(reverse=True)
+        for cards, column in zip(_CARD_COUNTS, self._each_mib, strict=True):
+            column.set(position, each_mib[cards - 1] if cards <= len(each_mib) else 0)
+        self._cores.set(position, max((room.cores for room in rooms.values()), default=0))
         totals = list(accumulate(sorted(to_empty)))
         for cards, column in zip(_CARD_COUNTS, self._to_empty, strict=True):
             needed = math.ceil(totals[cards - 1] - 1e-6) if cards <= len(totals) else NEVER
@@ -86,10 +96,13 @@ class Level:
 
     def fewest_victims(self, cost: Price, cards: int, among: int) -> Iterator[tuple[int, int]]:
         """Numbers of victims, and the nodes that need at least that many."""
+        count = min(cards.bit_length(), len(_CARD_COUNTS)) - 1
         if cost.exclusive:
-            column = self._to_empty[min(cards.bit_length(), len(_CARD_COUNTS)) - 1]
+            column = self._to_empty[count]
             yield from column.by_value(column.at_most(NEVER - 1, among)).items()
             return
+        among = self._each_mib[count].at_least(cost.memory_mib, among)
+        among = self._cores.at_least(cost.cores, among)
         for victims, column in enumerate(self._room_mib):
             nodes = column.at_least(cost.memory_mib, among)
             among ^= nodes
