@@ -55,7 +55,8 @@ class Extender:
         if isinstance(answer, str):
             return {"NodeNames": [answer]}
         # Unresolvable, since the allocator does the preempting.
-        nowhere = dict.fromkeys(call.node_names, answer.message)
+        # kube-scheduler prints "0/5 nodes are available: 5 " before it.
+        nowhere = dict.fromkeys(call.node_names, f"node(s) cannot take it now ({answer.message})")
         return {"NodeNames": [], "FailedAndUnresolvableNodes": nowhere}
 
     async def bind(self, body: bytes) -> object:

@@ -20,6 +20,8 @@ from gpubus_allocator.ledger.quota_charge import Allowance, card_charge
 from gpubus_allocator.placement.budget import Budget
 from gpubus_allocator.placement.card_sets import Choice, choices
 
+_EASY_UNITS = 1000
+
 # Slots, MiB and cores.
 _Room = tuple[int, int, int]
 # The same, and the MiB that the container is given.
@@ -130,8 +132,7 @@ class _Search:
             return False
         if depth == len(self._order):
             return True
-        # Most searches never turn back, and pruning would cost them more than the search itself.
-        if self._dead_ends and len(self._order) > 1:
+        if self._is_hard():
             state = self._state(depth, left, allowance)
             if state in self._dead_ends:
                 return False
@@ -145,9 +146,14 @@ class _Search:
                 if self._extend(depth + 1, *after):
                     return True
                 del self._chosen[a]
-        if len(self._order) > 1:
+        if self._is_hard():
             self._dead_ends.add(self._state(depth, left, allowance))
         return False
+
+    def _is_hard(self) -> bool:
+        """Most searches end soon, and pruning would cost them more than the search itself."""
+        budget = self._budget
+        return budget.used + budget.used_before > _EASY_UNITS and len(self._order) > 1
 
     def _init_choice(self, a: int) -> Choice | None:
         left, allowance = self._free, self._allowance

@@ -41,7 +41,7 @@ def choices(
         for pool in pools:
             yield from _whole_pairs(cards, pool, ask.count)
         return
-    if prefer_neighbours and pools:
+    if prefer_neighbours and sum(map(len, pools)) > ask.count:
         sound = [[index for index in pool if not cards[index].degraded] for pool in pools]
         sound = [pool for pool in sound if len({*map(apart, pool)}) >= ask.count] or pools
         grown = [one for pool in sound for one in _neighbourhoods(cards, pool, ask.count, apart)]

@@ -117,6 +117,7 @@ class VictimIndex:
         self.nodes_at: Tags[int] = Tags()  # by priority
         self.levels: dict[int, Level] = {}
         self._priority_of = priority_of
+        self._indexed: dict[int, object] = {}  # by position: what the figures were made from
 
     def refresh(self, most_nodes: int) -> int:
         """Returns how many nodes were brought up to date."""
@@ -129,10 +130,17 @@ class VictimIndex:
 
     def update(self, node: NodeState) -> None:
         self.stale.discard(node)
+        bookings = node.bookings if node.facts else {}
+        as_victims = {uid: self._priority_of(uid, one) for uid, one in bookings.items()}
+        cards = [(card, card.out) for card in node.cards]
+        state = bookings.copy(), as_victims, node.reservations.copy(), cards, node.facts
+        if self._indexed.get(node.position) == state:  # as after a what-if
+            return
+        self._indexed[node.position] = state
         by_priority: dict[int, list[Booking]] = {}
-        for uid, booking in node.bookings.items() if node.facts else ():
-            if (priority := self._priority_of(uid, booking)) is not None:
-                by_priority.setdefault(priority, []).append(booking)
+        for uid, priority in as_victims.items():
+            if priority is not None:
+                by_priority.setdefault(priority, []).append(bookings[uid])
         priorities = tuple(sorted(by_priority))
         self.nodes_at.set(node.position, priorities)
         leaving: list[Booking] = by_priority.pop(LEAVING, [])
