@@ -20,7 +20,8 @@ profiles:
     pluginConfig:
       - name: NodeResourcesFit
         args:
-          ignoredResources: {{ toJson $sizes }} # They size a request, and no Node lists them.
+          # No Node lists the sizes. Cards are the allocator's to count, since stand-ins give way.
+          ignoredResources: {{ toJson (append $sizes $names.gpu) }}
 extenders:
   # It has no managedResources, since MIG's names cannot be listed.
   - urlPrefix: https://gpubus-allocator.{{ .Release.Namespace }}.svc:9444

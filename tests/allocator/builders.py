@@ -21,6 +21,7 @@ from gpubus_cli.commands.plan import all_healthy
 
 SHORT_NAMES = {
     "gpu": "nvidia.com/gpu",
+    "share": "gpubus.dev/share",
     "mib": "nvidia.com/gpumem",
     "percent": "nvidia.com/gpumem-percentage",
     "cores": "nvidia.com/gpucores",

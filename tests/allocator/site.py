@@ -1,17 +1,19 @@
 """The three services on a real API server and bus, with a simulated fleet and no kubelets."""
 
 import contextlib
+import copy
 import json
 import ssl
 import threading
 from base64 import b64encode
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import trustme
 
-from gpubus.model.ascend import load_chips
-from gpubus.pods.resource_names import mig_resource
+from gpubus.cards import read_cards
+from gpubus.offers import card_tokens
 from tests.allocator.builders import NAMES, inventories, pod, write_fleet
 from tests.rig import free_port, wait_until
 from tests.rig.api import ApiError
@@ -22,17 +24,28 @@ EXTENDED = "gpubus-extended"
 
 def tokens(inventory):
     """What the agent's device plugin would make a Node's allocatable."""
-    counts = dict.fromkeys(["nvidia.com/gpu"], 0)
-    for gpu in inventory.gpus:
-        name = f"huawei.com/{gpu.model}" if gpu.model in load_chips() else "nvidia.com/gpu"
-        counts[name] = counts.get(name, 0) + len(gpu.devices)
-        for mig in gpu.mig or ():
-            counts[mig_resource(mig.profile)] = counts.get(mig_resource(mig.profile), 0) + 1
-    return counts
+    counts = Counter({NAMES.gpu: 0})
+    for card in read_cards(inventory).values():
+        counts.update(card_tokens(card, NAMES))
+    return dict(counts)
+
+
+def with_share_tokens(manifest):
+    """The manifest with the one change of admission's that a node's counts depend on."""
+    if "hami.io/vgpu-devices-allocated" in manifest["metadata"].get("annotations", ()):
+        return manifest  # HAMi stored it.
+    manifest = copy.deepcopy(manifest)
+    spec = manifest["spec"]
+    for one in (*spec.get("initContainers", ()), *spec["containers"]):
+        for side in one.get("resources", {}).values():
+            if NAMES.gpu in side and side.keys() & {NAMES.memory, NAMES.percentage, NAMES.cores}:
+                side[NAMES.share] = side.pop(NAMES.gpu)
+    return manifest
 
 
 def scheduler_config(extender_url, **extender):
-    ignored = {"name": "NodeResourcesFit", "args": {"ignoredResources": sorted(NAMES.sizes)}}
+    unchecked = sorted({*NAMES.sizes, NAMES.gpu})
+    ignored = {"name": "NodeResourcesFit", "args": {"ignoredResources": unchecked}}
     no_preemption = {"postFilter": {"disabled": [{"name": "DefaultPreemption"}]}}
     verbs = {f"{verb}Verb": verb for verb in ("filter", "bind")}
     return {
@@ -137,6 +150,7 @@ class Site:
 
         def create(manifest):
             named = {"schedulerName": scheduler} if scheduler else {}
+            manifest = with_share_tokens(manifest) if scheduler else manifest
             return self.cluster.create(manifest | {"spec": named | manifest["spec"]})
 
         with ThreadPoolExecutor(8) as pool:

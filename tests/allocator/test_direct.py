@@ -14,7 +14,7 @@ async def test_the_main_job_through_pynvml(site, nats, tmp_path):
     machine = NvmlMachine(tmp_path / "machine")
     for uuid in ("GPU-a", "GPU-b"):
         machine.add_card(uuid, memory_mib=24576)
-    site.cluster.create_node("n", allocatable={"nvidia.com/gpu": 8})
+    site.cluster.create_node("n", allocatable={"gpubus.dev/share": 8})
     async with Listener(nats.url) as subscriber:
         allocations = await subscriber.client.subscribe("gpubus.allocations.default.first")
         site.gpubus.start("health")
@@ -101,7 +101,7 @@ def test_gates_cordons_tokens_and_quotas_hold_pods_until_they_lift(site):
     cluster = site.cluster
     cluster.patch("Node", "n", {"spec": {"unschedulable": True}})
     cluster.patch(
-        "Node", "n", {"status": {"allocatable": {"nvidia.com/gpu": "0"}}}, subresource="status"
+        "Node", "n", {"status": {"allocatable": {"gpubus.dev/share": "0"}}}, subresource="status"
     )
     cluster.patch("Node", "n", {"metadata": {"annotations": {"hami.io/device-cordon": "GPU-a"}}})
     cluster.create(quota(mib=1000))
@@ -109,9 +109,9 @@ def test_gates_cordons_tokens_and_quotas_hold_pods_until_they_lift(site):
     site.create(pod("p", gpu=1, percent=50))
     site.waits("p", "1 node is cordoned")
     cluster.patch("Node", "n", {"spec": {"unschedulable": False}})
-    site.waits("p", "too little nvidia.com/gpu")
+    site.waits("p", "too little gpubus.dev/share")
     cluster.patch(
-        "Node", "n", {"status": {"allocatable": {"nvidia.com/gpu": "20"}}}, subresource="status"
+        "Node", "n", {"status": {"allocatable": {"gpubus.dev/share": "20"}}}, subresource="status"
     )
     site.waits("p", "gpus allows 1000 limits.nvidia.com/gpumem")
     cluster.delete("ResourceQuota", "gpus")

@@ -28,7 +28,7 @@ def test_pods_as_hami_users_write_them(site):
     stored, _ = site.create(manifest, pair, scheduler=None)
 
     app, plain = stored["spec"]["containers"]
-    ours = {"nvidia.com/gpu": "1", "nvidia.com/gpumem": "4096"}
+    ours = {"gpubus.dev/share": "1", "nvidia.com/gpumem": "4096"}
     assert app["resources"] == {"limits": ours, "requests": ours | {"cpu": "1"}}
     void = {"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"}
     assert "valueFrom" in app["env"][0]

@@ -130,7 +130,7 @@ SAVED = {
 @pytest.mark.parametrize("text", SAVED.values(), ids=SAVED)
 def test_files_as_people_save_them(run_plan, text):
     (one,) = json.loads(run_plan(text).stdout)["pods"]
-    assert one["requests"] == {"nvidia.com/gpu": 1, "nvidia.com/gpumem": 4096}
+    assert one["requests"] == {"gpubus.dev/share": 1, "nvidia.com/gpumem": 4096}
     assert one["containers"]["app"][0]["memory_mib"] == 4096
 
 

@@ -31,7 +31,9 @@ class Seen:
 
 
 def gpu(count=1, memory=None, cores=None):
-    limits = {"nvidia.com/gpu": count, "nvidia.com/gpumem": memory, "nvidia.com/gpucores": cores}
+    """As admission would store it."""
+    token = "gpubus.dev/share" if memory or cores not in (None, 100) else "nvidia.com/gpu"
+    limits = {token: count, "nvidia.com/gpumem": memory, "nvidia.com/gpucores": cores}
     return {name: amount for name, amount in limits.items() if amount is not None}
 
 

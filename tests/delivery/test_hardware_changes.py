@@ -16,7 +16,7 @@ def test_after_a_gpu_fails_the_other_card_keeps_taking_pods(site):
     pods = [site.create(simple(f"pod-{n}", gpu(1, 1000))) for n in range(4)]
 
     assert [site.seen(one).nodes for one in pods] == [site.nodes_of("GPU-b")] * 4
-    assert site.node.allocatable("nvidia.com/gpu") == 20  # Tokens stay healthy.
+    wait_until(lambda: site.node.allocatable("gpubus.dev/share") == 10)
 
 
 def test_specs_follow_the_card_through_a_driver_reload_and_a_reboot(site):

@@ -32,7 +32,9 @@ def test_pods_of_other_plugins_keep_their_cards_and_can_restart(site):
         "CUDA_DEVICE_MEMORY_LIMIT_0": "60000m",
         "CUDA_DEVICE_SM_LIMIT": "0",
     }
-    hami_pod = simple("by-hami", gpu(1, 60000), annotations=hami_annotations)
+    hami_pod = simple(
+        "by-hami", {"nvidia.com/gpu": 1, "nvidia.com/gpumem": 60000}, annotations=hami_annotations
+    )
     by_hami = served_by_other_plugin(site, hami_pod, ["GPU-c-0", "GPU-c-1"], answer)
 
     site.start()

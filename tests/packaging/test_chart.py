@@ -131,7 +131,7 @@ def test_kube_scheduler_ignores_exactly_the_resources_that_no_node_lists(tmp_pat
     names = ResourceNames(settings, load_chips(tmp_path / "chips.json"))
     config = yaml.safe_load(objects["ConfigMap", "gpubus-scheduler"]["data"]["config.yaml"])
     ignored = config["profiles"][0]["pluginConfig"][0]["args"]["ignoredResources"]
-    assert set(ignored) == names.sizes
+    assert set(ignored) == {*names.sizes, names.gpu}
 
 
 @pytest.mark.parametrize(("mode", "copies"), [("hami-core", True), ("mps", False), ("none", False)])

@@ -16,7 +16,7 @@ from gpubus_cli.doctor.visible_devices import check_visible_devices
 from gpubus_cli.output.render import counted
 from gpubus_node_agent.delivery import DeliverySettings
 from gpubus_node_agent.delivery.cdi import nvidia_spec
-from gpubus_node_agent.delivery.device_plugin.tokens import advertised
+from gpubus_node_agent.delivery.device_plugin.tokens import TOKEN_PREFIX
 from gpubus_node_agent.delivery.kubelet import checkpoint
 from gpubus_node_agent.delivery.kubelet.runtime import cdi_problem
 from gpubus_node_agent.driver.base import DriverUnavailableError
@@ -157,10 +157,9 @@ def _another_has_registered(plugin_dir: Path) -> bool:
         registered = msgspec.json.decode(data, type=_Checkpoint).data.registered_devices
     except (OSError, msgspec.DecodeError):
         return False
-    our_tokens = advertised({"": 1}, ())[""]
     return any(
         resource.startswith(("nvidia.com/gpu", "nvidia.com/mig-", ASCEND_PREFIX))
         and ids
-        and our_tokens.isdisjoint(ids)
+        and not any(one.startswith(TOKEN_PREFIX) for one in ids)
         for resource, ids in (registered or {}).items()
     )

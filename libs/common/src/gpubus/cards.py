@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from gpubus.model.devices import ALL_CORES, Gpu, LogicalDevice, MigInstance, owner_uuid
 from gpubus.protocol.allocations import AssignedDevice
-from gpubus.protocol.inventory import Inventory
+from gpubus.protocol.inventory import Inventory, NvidiaPlugin
 
 
 class Card(Struct, frozen=True, kw_only=True, gc=False):
@@ -19,6 +19,20 @@ class Card(Struct, frozen=True, kw_only=True, gc=False):
     # What may be booked, scaling included.
     memory_mib: int  # 0 where the driver cannot say
     cores: int
+    plugin: NvidiaPlugin = NvidiaPlugin()
+
+    @property
+    def replicated(self) -> bool:
+        """Whether it is handed out as NVIDIA's plugin would: by the slot, to pods with no size."""
+        return self.gpu.vendor == "nvidia" and self.plugin.replicas_of(self.mig) is not None
+
+    @property
+    def replica_size(self) -> tuple[int, int]:
+        """The MiB and cores booked for one slot. Only under MPS are they limits too."""
+        slots = len(self.devices)
+        if self.mig:
+            return self.memory_mib // slots, self.cores // slots
+        return max(1, self.shareable_mib // slots), ALL_CORES // slots if self.plugin.mps else 0
 
     @property
     def divisible(self) -> bool:
@@ -59,6 +73,7 @@ def _cards_on(gpu: Gpu, inventory: Inventory) -> list[Card]:
             devices=gpu.devices,
             memory_mib=int((gpu.memory_mib or 0) * (inventory.memory_scaling if scaled else 1)),
             cores=int(ALL_CORES * (inventory.core_scaling if scaled else 1)),
+            plugin=inventory.nvidia_plugin,
         )
         return [card]
     # The compute instances of a GPU instance, and their replicas, each get an equal part of it.
@@ -73,6 +88,7 @@ def _cards_on(gpu: Gpu, inventory: Inventory) -> list[Card]:
                 devices=devices,
                 memory_mib=mig.memory_mib // parts[mig.gi] * len(devices),
                 cores=max(1, ALL_CORES // parts[mig.gi]) * len(devices),
+                plugin=inventory.nvidia_plugin,
             )
             cards.append(card)
     return cards

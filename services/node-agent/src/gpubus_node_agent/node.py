@@ -15,7 +15,7 @@ from gpubus.model.ascend import Chip
 from gpubus.model.devices import Gpu, LogicalDevice, owner_uuid
 from gpubus.protocol.agent import Command, Event, EventKind, Outcome, Receipt, Source
 from gpubus.protocol.health import NodeHealth
-from gpubus.protocol.inventory import Delivery, Inventory
+from gpubus.protocol.inventory import Delivery, Inventory, NvidiaPlugin
 from gpubus.protocol.messages import encode
 from gpubus_node_agent.store.event_queue import EventQueue
 from gpubus_node_agent.store.journal import Journal
@@ -38,6 +38,9 @@ class Hardware(Protocol):
 
     def record_reset(self, gpu: str) -> None:
         """An operator says that this GPU has been reset."""
+
+    def poll_all(self) -> None:
+        """Reads every card again, without waiting for its turn."""
 
     def account_for(self, gpu: str) -> None:
         """Health expects this GPU here."""
@@ -183,6 +186,10 @@ class Node:
 
     def set_delivery(self, delivery: Delivery) -> None:
         self._set_inventory(replace(self.inventory, delivery=delivery))
+
+    def set_nvidia_plugin(self, plugin: NvidiaPlugin) -> None:
+        self._set_inventory(replace(self.inventory, nvidia_plugin=plugin))
+        self.hardware.poll_all()
 
     async def inventory_published(self) -> None:
         await self._progressed.until(self.is_published)

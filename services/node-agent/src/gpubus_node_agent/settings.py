@@ -13,7 +13,8 @@ from gpubus.base.settings import AscendChips, BusSettings, Settings, about
 from gpubus.base.yaml_files import read_one
 from gpubus.http.probes import MonitoringSettings
 from gpubus.model.devices import DEFAULT_REPLICAS, Gpu, card_replicas, mig_devices
-from gpubus.simulation.fleet_file import MAX_REPLICAS
+from gpubus.nvidia_config import MAX_REPLICAS
+from gpubus.protocol.inventory import NvidiaPlugin
 from gpubus_node_agent.delivery import DeliverySettings
 
 _Replicas = Annotated[int, about("Pods that may share one card.", ge=1, le=MAX_REPLICAS)]
@@ -52,12 +53,18 @@ class Sharing(Settings, frozen=True, kw_only=True):
                 sharing = replace(sharing, **given)
         return sharing
 
-    def with_devices(self, gpu: Gpu) -> Gpu:
+    def with_devices(self, gpu: Gpu, plugin: NvidiaPlugin) -> Gpu:
         if gpu.devices:
             return gpu
         if gpu.mig is None:
-            return replace(gpu, devices=card_replicas(gpu.uuid, self.replicas))
-        parts = (device for part in gpu.mig for device in mig_devices(part, self.mig_replicas))
+            return replace(
+                gpu, devices=card_replicas(gpu.uuid, plugin.replicas_of(None) or self.replicas)
+            )
+        parts = (
+            device
+            for part in gpu.mig
+            for device in mig_devices(part, plugin.replicas_of(part) or self.mig_replicas)
+        )
         return replace(gpu, devices=tuple(parts))
 
 

@@ -35,6 +35,7 @@ class Ask(Struct, frozen=True, kw_only=True, gc=False, cache_hash=True):
     cores: int = 0
     template: str | None = None
     paired: bool = False
+    plain: bool = False  # only a count, so a node may answer it with replicas or MIG instances
 
 
 class Request(Struct, frozen=True, gc=False, cache_hash=True):
@@ -88,15 +89,23 @@ class _Reader:
     def asks(self) -> Iterator[Ask]:
         yield from self._cards()
         for resource in sorted(self._given):
-            if resource.startswith(MIG_PREFIX) and (count := self._count(resource, 0)):
-                yield Ask(container=self._name, role=self._role, resource=resource, count=count)
+            counted = resource.startswith(MIG_PREFIX) or resource == self._names.replica
+            if counted and (count := self._count(resource, 0)):
+                yield Ask(
+                    container=self._name,
+                    role=self._role,
+                    resource=resource,
+                    count=count,
+                    plain=True,
+                )
         for resource, chip in self._names.chips.items():
             yield from self._ascend(resource, chip)
 
     def _cards(self) -> Iterator[Ask]:
         names, given = self._names, self._given
         sized = names.memory in given or names.percentage in given
-        count = self._count(names.gpu, 1 if sized or names.cores in given else 0)
+        plain = not (sized or names.cores in given or names.share in given)
+        count = self._card_count(default=0 if plain else 1)
         memory_mib = self._memory_mib(names.memory)
         percent = self._whole(names.percentage, most=100)
         cores = min(self._whole(names.cores), ALL_CORES)
@@ -111,7 +120,7 @@ class _Reader:
         }
         self.written |= {name: value for name, value in values.items() if name in given}
         if names.cores not in given and (percent == 100 or not sized):
-            cores = self.written[names.cores] = ALL_CORES
+            cores = ALL_CORES
         yield Ask(
             container=self._name,
             role=self._role,
@@ -120,7 +129,20 @@ class _Reader:
             memory_mib=memory_mib,
             memory_percent=0 if memory_mib else percent or 100,
             cores=cores,
+            plain=plain,
         )
+
+    def _card_count(self, default: int) -> int:
+        """A stored share has it under the share token. Admission chooses the token anew."""
+        names, given = self._names, self._given
+        if names.share in given and self._whole(names.gpu):
+            raise self._refuse(names.share, f"{names.gpu} alone")
+        if default and names.replica in given and names.gpu not in given:
+            raise self._refuse(names.replica, f"{names.gpu} with a size: a replica has none")
+        if names.share not in given:
+            return self._count(names.gpu, default)
+        count = self.written[names.gpu] = self._whole(names.share, most=MAX_COUNT)
+        return count
 
     def _ascend(self, resource: str, chip: Chip) -> Iterator[Ask]:
         memory, core = f"{resource}-memory", f"{resource}-core"

@@ -12,6 +12,7 @@ from gpubus.model.ascend import Chip
 MIG_PREFIX = "nvidia.com/mig-"
 ASCEND_PREFIX = "huawei.com/"
 PRIORITY_RESOURCE = "nvidia.com/priority"
+REPLICA_SUFFIX = ".shared"  # what NVIDIA's plugin adds under `renameByDefault`
 SHARE_RESOURCE = "gpubus.dev/share"
 # On a pod of ours that asks for a card only to make it look taken, or needed.
 STAND_IN_LABEL = "gpubus.dev/stand-in"
@@ -54,6 +55,7 @@ class ResourceNames:
     def __init__(self, settings: ResourceSettings, chips: Mapping[str, Chip]) -> None:
         self.gpu = settings.gpu_resource
         self.share = SHARE_RESOURCE  # takes the place of `gpu` in a stored share
+        self.replica = self.gpu + REPLICA_SUFFIX
         self.memory = settings.memory_resource
         self.percentage = settings.memory_percentage_resource
         self.cores = settings.cores_resource
@@ -64,7 +66,7 @@ class ResourceNames:
         self.sizes = frozenset(
             (self.memory, self.percentage, self.cores, PRIORITY_RESOURCE, *ascend_sizes)
         )
-        self.names = self.sizes | {self.gpu, *self.chips}
+        self.names = self.sizes | {self.gpu, self.share, self.replica, *self.chips}
 
     def is_ours(self, resource: str) -> bool:
         return resource in self.names or resource.startswith(MIG_PREFIX)

@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from gpubus.model.devices import Gpu
+from gpubus.model.devices import Gpu, MigInstance
 from gpubus.protocol.messages import Message
 
 Enforcement = Literal["hami-core", "mps", "none"]
@@ -42,6 +42,23 @@ class Delivery(Struct, frozen=True, kw_only=True, gc=False):
     problem: str = ""  # why it is not serving, for people
     enforcement: Enforcement | None = None  # None: nothing enforces limits, and nobody chose that
     foreign: tuple[ForeignContainer, ...] = ()
+    # By resource: how many tokens kubelet is sure to have. The Node's status lags behind this.
+    tokens: dict[str, int] = {}
+
+
+class NvidiaPlugin(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
+    """What the node takes over from the configuration of NVIDIA's device plugin."""
+
+    mig_single: bool = False  # MIG instances are counted as cards
+    replicas: dict[str, int] = {}  # by `gpu` or like `mig-1g.5gb`
+    mps: bool = False  # replicas are equal parts under MPS, not time slices
+    renamed: bool = False  # replicas are asked for with the suffix `.shared`
+    one_replica_each: bool = False  # a container may not ask for several
+
+    def replicas_of(self, mig: MigInstance | None) -> int | None:
+        if mig is None or self.mig_single:
+            return self.replicas.get("gpu")
+        return self.replicas.get("mig-" + mig.profile.replace("+", "."))
 
 
 class Inventory(Message, frozen=True, kw_only=True):
@@ -53,4 +70,5 @@ class Inventory(Message, frozen=True, kw_only=True):
     memory_scaling: float = 1.0
     core_scaling: float = 1.0
     delivery: Delivery = Delivery()
+    nvidia_plugin: NvidiaPlugin = NvidiaPlugin()
     machine: Machine = Machine()

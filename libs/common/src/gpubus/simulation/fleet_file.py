@@ -14,10 +14,10 @@ from gpubus.base.quantities import device_memory_mib, resource_amount
 from gpubus.base.yaml_files import read_one
 from gpubus.model.ascend import Chip
 from gpubus.model.devices import DEFAULT_REPLICAS, Gpu, MigInstance, card_replicas, mig_devices
-from gpubus.protocol.inventory import Delivery, Enforcement, Inventory, Machine, Taint
+from gpubus.nvidia_config import MAX_REPLICAS, NvidiaConfig
+from gpubus.protocol.inventory import Delivery, Enforcement, Inventory, Machine, NvidiaPlugin, Taint
 
 MAX_GPUS_PER_NODE = 64
-MAX_REPLICAS = 200
 # At all of these together, a fleet takes about 2 GB.
 FLEET_LIMITS = {
     "nodes": 100_000,
@@ -67,7 +67,12 @@ class _Node(Struct, kw_only=True, forbid_unknown_fields=True):
     memory_scaling: _Scaling = 1.0
     core_scaling: _Scaling = 1.0
     enforcement: Enforcement | None = None
+    nvidia_plugin: NvidiaConfig | None = None
     devices: list[_Device]
+
+    @property
+    def plugin(self) -> NvidiaPlugin:
+        return (self.nvidia_plugin or NvidiaConfig()).on_node(self.labels)
 
 
 class _Fleet(Struct, forbid_unknown_fields=True):
@@ -100,11 +105,14 @@ def _check_size(nodes: list[_Node], chips: Mapping[str, Chip]) -> None:
         copies = node.count or 1
         totals["nodes"] += copies
         totals["labels and taints"] += copies * (len(node.labels) + len(node.taints))
+        most_replicas = max(node.plugin.replicas.values(), default=0)
         for device in node.devices:
             cards, instances = copies * device.count, device.mig or ()
             usual = chips[device.model].slots if device.model in chips else DEFAULT_REPLICAS
             of_instances = sum(mig.replicas or device.replicas or 1 for mig in instances)
-            totals["logical devices"] += cards * (of_instances or device.replicas or usual)
+            totals["logical devices"] += cards * max(
+                of_instances or device.replicas or usual, most_replicas * (len(instances) or 1)
+            )
             totals["cards and MIG instances"] += cards * (1 + len(instances))
     for what, limit in FLEET_LIMITS.items():
         if totals[what] > limit:
@@ -128,6 +136,7 @@ def _inventory(name: str, node: _Node, chips: Mapping[str, Chip]) -> Inventory:
             memory_scaling=node.memory_scaling,
             core_scaling=node.core_scaling,
             delivery=Delivery(enforcement=node.enforcement),
+            nvidia_plugin=node.plugin,
             machine=Machine(
                 cpu_millicores=resource_amount("cpu", node.cpu) if node.cpu else None,
                 memory_bytes=resource_amount("memory", node.memory) if node.memory else None,
@@ -149,7 +158,7 @@ def _gpus(name: str, node: _Node, chips: Mapping[str, Chip]) -> tuple[Gpu, ...]:
         device.uuid or _uuid("NPU" if device.model in chips else "GPU", f"{name}/{pci}")
         for device, pci in zip(entries, addresses, strict=True)
     ]
-    gpus = []
+    gpus, plugin = [], node.plugin
     for device, pci, uuid in zip(entries, addresses, uuids, strict=True):
         if chip := chips.get(device.model):
             same = [u for u, d in zip(uuids, entries, strict=True) if d.model == device.model]
@@ -157,7 +166,7 @@ def _gpus(name: str, node: _Node, chips: Mapping[str, Chip]) -> tuple[Gpu, ...]:
         else:
             linked = (u for u, d in zip(uuids, entries, strict=True) if d.nvlink == device.nvlink)
             peers = tuple(u for u in linked if u != uuid) if device.nvlink else ()
-            gpus.append(_nvidia_card(device, uuid, pci, peers, chips))
+            gpus.append(_nvidia_card(device, uuid, pci, peers, chips, plugin))
     return tuple(gpus)
 
 
@@ -187,7 +196,12 @@ def _ascend_chip(device: _Device, chip: Chip, uuid: str, pci: str, same_model: l
 
 
 def _nvidia_card(
-    device: _Device, uuid: str, pci: str, peers: tuple[str, ...], chips: Mapping[str, Chip]
+    device: _Device,
+    uuid: str,
+    pci: str,
+    peers: tuple[str, ...],
+    chips: Mapping[str, Chip],
+    plugin: NvidiaPlugin,
 ) -> Gpu:
     if device.model.lower().startswith("ascend"):
         raise UserError(f"no Ascend chip is named {device.model}{suggest(device.model, chips)}")
@@ -212,8 +226,12 @@ def _nvidia_card(
         numa=device.numa,
         peers=peers,
         mig=tuple(instances) or None,
-        devices=tuple(part for mig, n in instances.items() for part in mig_devices(mig, n))
-        or card_replicas(uuid, device.replicas or DEFAULT_REPLICAS),
+        devices=tuple(
+            part
+            for mig, n in instances.items()
+            for part in mig_devices(mig, plugin.replicas_of(mig) or n)
+        )
+        or card_replicas(uuid, plugin.replicas_of(None) or device.replicas or DEFAULT_REPLICAS),
     )
 
 

@@ -1,13 +1,14 @@
-"""Admission: HAMi's defaults, and the choice of scheduler."""
+"""Admission: HAMi's defaults, the token of a share, and the choice of scheduler."""
 
 from collections.abc import Iterable
 
 from msgspec.structs import replace
 
 from gpubus.kube.objects import Container, EnvVar, Pod, Resources
+from gpubus.model.devices import ALL_CORES
 from gpubus.pods.demand import Role, roles
 from gpubus.pods.hami import is_assignment_annotation
-from gpubus.pods.requests import read_container
+from gpubus.pods.requests import Ask, Request, read_container
 from gpubus.pods.resource_names import PRIORITY_RESOURCE, RefusedError, ResourceNames
 from gpubus_allocator.admission.refusals import (
     OPT_OUT_LABEL,
@@ -33,8 +34,7 @@ def admit(pod: Pod, ledger: Ledger, spec_fields: Iterable[str] = ()) -> Pod:
         check_pod(pod, request)
         check_quota(pod, request, names, quotas)
     containers = tuple(
-        _admit_container(container, role, names, hide_cards=bool(request.asks))
-        for container, role in roles(pod)
+        _admit_container(container, role, names, request) for container, role in roles(pod)
     )
     scheduler = DEFAULT if spec.scheduler_name == HAMI else spec.scheduler_name
     if request.asks or scheduler == DIRECT or gangs.LABEL in pod.metadata.labels:
@@ -59,16 +59,26 @@ def admit(pod: Pod, ledger: Ledger, spec_fields: Iterable[str] = ()) -> Pod:
     )
 
 
+def _is_share(ask: Ask, request: Request) -> bool:
+    """A pod that accepts a MIG instance in place of a card may take less than a card too."""
+    return ask.memory_percent < 100 or ask.cores < ALL_CORES or "mig" in request.preferences.modes
+
+
 def _admit_container(
-    container: Container, role: Role, names: ResourceNames, *, hide_cards: bool
+    container: Container, role: Role, names: ResourceNames, request: Request
 ) -> Container:
-    _, written = read_container(container, role, names)
+    asks, written = read_container(container, role, names)
     ours = {name: str(amount) for name, amount in written.items()}
+    for ask in asks:
+        if ask.resource == names.gpu and _is_share(ask, request):
+            ours[names.share] = ours.pop(names.gpu)
+            if ask.cores:
+                ours[names.cores] = str(ask.cores)
 
     def side(given: dict[str, str]) -> dict[str, str]:
         return {name: text for name, text in given.items() if not names.is_ours(name)} | ours
 
-    variables = {"NVIDIA_VISIBLE_DEVICES": "void"} if hide_cards else {}
+    variables = {"NVIDIA_VISIBLE_DEVICES": "void"} if request.asks else {}
     if PRIORITY_RESOURCE in ours:
         variables["CUDA_TASK_PRIORITY"] = ours[PRIORITY_RESOURCE]
     present = {variable.name for variable in container.env}

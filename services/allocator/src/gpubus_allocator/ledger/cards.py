@@ -7,10 +7,11 @@ from msgspec import Struct
 
 from gpubus.cards import Card, read_cards
 from gpubus.model.devices import ALL_CORES
+from gpubus.offers import counted_as
 from gpubus.pods.assignment import CardUse
 from gpubus.pods.preferences import Preferences, names_model
 from gpubus.pods.requests import Ask
-from gpubus.pods.resource_names import ASCEND_PREFIX, mig_resource
+from gpubus.pods.resource_names import ASCEND_PREFIX, ResourceNames, mig_resource
 from gpubus.protocol.inventory import Inventory
 
 
@@ -20,6 +21,14 @@ class MigSlot(Struct, frozen=True, gc=False):
     resource: str
     memory_mib: int
     cores: int
+
+
+class Replica(Struct, frozen=True, gc=False):
+    """What one slot of a replicated card is booked as."""
+
+    memory_mib: int
+    cores: int
+    one_each: bool
 
 
 class Kind(Struct, frozen=True, kw_only=True, gc=False, cache_hash=True):
@@ -32,7 +41,9 @@ class Kind(Struct, frozen=True, kw_only=True, gc=False, cache_hash=True):
     shareable_mib: int  # less what the driver keeps for itself
     mode: str
     limits_enforced: bool
+    counted_as: str  # the resource that asks for it by a count alone
     mig: MigSlot | None = None
+    replica: Replica | None = None
 
 
 class Price(Struct, frozen=True, gc=False, cache_hash=True):
@@ -62,7 +73,7 @@ class CardState:
         self.kind = kind
         self.devices = tuple(device.id for device in card.devices)
         self.total_mib = card.memory_mib
-        self.memory_mib = self.free_mib = card.shareable_mib
+        self.memory_mib = self.free_mib = card.shareable_mib if kind.mig else kind.shareable_mib
         self.cores = self.free_cores = card.cores
         self.free_slots = len(self.devices)
         self.taken: tuple[str, ...] = ()
@@ -115,7 +126,7 @@ def is_unbroken(card: CardState, busy: set[str]) -> bool:
     return bool(card.gpu.peers) and card.gpu.uuid not in busy and busy.isdisjoint(card.gpu.peers)
 
 
-def make_cards(inventory: Inventory, gpu_resource: str, *, in_cluster: bool) -> list[CardState]:
+def make_cards(inventory: Inventory, names: ResourceNames, *, in_cluster: bool) -> list[CardState]:
     enforcement = inventory.delivery.enforcement
     enforced = enforcement is not None or inventory.simulated or not in_cluster
     states = []
@@ -126,15 +137,22 @@ def make_cards(inventory: Inventory, gpu_resource: str, *, in_cluster: bool) -> 
         if card.mig:
             resource = mig_resource(card.mig.profile)
             slot = MigSlot(resource, card.memory_mib // slots, card.cores // slots)
+        replica, shareable_mib = None, card.shareable_mib
+        if card.replicated:
+            replica = Replica(*card.replica_size, card.plugin.one_replica_each)
+            shareable_mib = shareable_mib or slots  # Where memory is unknown, each books 1 MiB.
+        needs_limits = card.divisible and (not replica or card.plugin.mps)
         kind = Kind(
-            resource=gpu_resource if nvidia else ASCEND_PREFIX + gpu.model,
+            resource=names.gpu if nvidia else ASCEND_PREFIX + gpu.model,
             family="nvidia" if nvidia else gpu.model,
             model=gpu.model,
             memory_mib=(gpu.memory_mib or 0) if slot else card.memory_mib,
-            shareable_mib=(gpu.memory_mib or 0) if slot else card.shareable_mib,
+            shareable_mib=(gpu.memory_mib or 0) if slot else shareable_mib,
             mode="mig" if slot else "mps" if enforcement == "mps" else "hami-core",
-            limits_enforced=enforced or not card.divisible,
+            limits_enforced=enforced or not needs_limits,
+            counted_as=counted_as(card, names),
             mig=slot,
+            replica=replica,
         )
         states.append(CardState(card, _shared(kind)))
     return states
@@ -150,10 +168,16 @@ def _shared(kind: Kind) -> Kind:
 def price(ask: Ask, preferences: Preferences, kind: Kind) -> Price | str:
     """What one card of this kind would be charged, or the reason why it will not do."""
     by_profile = kind.mig is not None and ask.resource == kind.mig.resource
-    if ask.resource != kind.resource and not by_profile:
+    by_count = ask.plain and ask.resource == kind.counted_as
+    if ask.resource != kind.resource and not (by_profile or by_count):
         return "no_such_device"
     if kind.family == "nvidia" and (mismatch := _mismatch(preferences, kind)):
         return mismatch
+    if kind.replica:
+        # Nothing keeps a time slice to its size, so a share beside it would have no promise.
+        return _replica_price(ask, preferences, kind) if by_count else "card_is_replicated"
+    if kind.mig and by_count:
+        return Price(kind.mig.memory_mib, kind.mig.cores, preferences.alone)
     whole = ask.memory_percent == 100
     all_mib = kind.memory_mib if whole else kind.shareable_mib
     memory_mib = ask.memory_mib or max(1, all_mib * ask.memory_percent // 100)
@@ -171,6 +195,15 @@ def price(ask: Ask, preferences: Preferences, kind: Kind) -> Price | str:
     if kind.shareable_mib < memory_mib <= kind.memory_mib:
         return Price(kind.shareable_mib, ask.cores, True, memory_mib - kind.shareable_mib)
     return Price(memory_mib, ask.cores, exclusive)
+
+
+def _replica_price(ask: Ask, preferences: Preferences, kind: Kind) -> Price | str:
+    assert kind.replica
+    if ask.count > 1 and kind.replica.one_each:
+        return "one_replica_each"
+    if not kind.limits_enforced:
+        return "limits_not_enforced"
+    return Price(kind.replica.memory_mib, kind.replica.cores, preferences.alone)
 
 
 def _mismatch(preferences: Preferences, kind: Kind) -> str | None:

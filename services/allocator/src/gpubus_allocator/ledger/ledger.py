@@ -192,7 +192,7 @@ class Ledger:
         before, node.inventory = node.inventory, inventory
         if before == inventory:
             return False
-        self._set_cards(node, make_cards(inventory, self.names.gpu, in_cluster=self.in_cluster))
+        self._set_cards(node, make_cards(inventory, self.names, in_cluster=self.in_cluster))
         node.mark_cards()
         self.card_index.describe(node)
         self._changed(node)

@@ -79,7 +79,14 @@ class NodeState:
     def free(self, resource: str) -> int | None:
         """None when the node does not list the resource."""
         total = self.facts.allocatable.get(resource) if self.facts else None
-        return None if total is None else total - self.used.get(resource, 0)
+        if total is None:
+            return None
+        return min(total, self.tokens.get(resource, total)) - self.used.get(resource, 0)
+
+    @property
+    def tokens(self) -> dict[str, int]:
+        """The agent's own counts. The Node shows a withdrawn token for up to 10 s longer."""
+        return self.inventory.delivery.tokens if self.inventory else {}
 
     def charge(self, booking: Booking, sign: int) -> None:
         used = self.used

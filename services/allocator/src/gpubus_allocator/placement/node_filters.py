@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from gpubus_allocator.ledger.entries import Candidate
+from gpubus_allocator.ledger.index.cards import largest_first
 from gpubus_allocator.ledger.ledger import Ledger
 from gpubus_allocator.ledger.volumes import NO_VOLUMES
 from gpubus_allocator.placement import pod_filters, volume_filters
@@ -30,7 +31,10 @@ def fixed_stages(ledger: Ledger, candidate: Candidate) -> Iterator[Stage]:
         yield "agent_not_serving", nodes & index.flags["serving"]
 
 
-def filter_stages(ledger: Ledger, candidate: Candidate, budget: Budget) -> Iterator[Stage]:
+def filter_stages(
+    ledger: Ledger, candidate: Candidate, budget: Budget, *, explaining: bool = False
+) -> Iterator[Stage]:
+    """When `explaining`, a node that lacks both tokens and cards passes: its cards say more."""
     for stage in fixed_stages(ledger, candidate):
         yield stage
     nodes = stage[1]
@@ -39,8 +43,12 @@ def filter_stages(ledger: Ledger, candidate: Candidate, budget: Budget) -> Itera
     if candidate.bound_to:
         return  # whoever bound it has answered for the rest
     for resource, amount in candidate.pod.demand.items():
-        nodes = _with_room(ledger, resource, amount, nodes, if_empty=False)
-        yield f"insufficient_resource:{resource}", nodes
+        lacking = nodes ^ _with_room(ledger, resource, amount, nodes, if_empty=False)
+        if lacking and explaining and ledger.names.is_ours(resource):
+            request = candidate.request
+            asks = largest_first(request)
+            lacking = ledger.card_index.nodes_for(asks, request.preferences, lacking)
+        yield f"insufficient_resource:{resource}", (nodes := nodes ^ lacking)
     yield from neighbour_stages(ledger, candidate, nodes, budget)
 
 

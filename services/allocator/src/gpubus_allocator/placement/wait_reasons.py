@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from gpubus.model.devices import ALL_CORES
 from gpubus.pods.requests import Ask
-from gpubus.pods.resource_names import MIG_PREFIX
+from gpubus.pods.resource_names import MIG_PREFIX, REPLICA_SUFFIX
 from gpubus_allocator.ledger.cards import Kind, Price, price
 from gpubus_allocator.ledger.entries import ALL_NODES, Candidate
 from gpubus_allocator.ledger.index.bits import in_at_least, union
@@ -51,6 +51,8 @@ _CARD_PHRASES = {
     "memory_unknown": "have|has| unknown memory, and can only be taken whole",
     "mig_too_small": "are MIG instances|is a MIG instance| too small for it",
     "card_is_split": "are MIG instances|is a MIG instance|, which a whole-card request cannot use",
+    "card_is_replicated": "are|is| handed out only as replicas, which take no size",
+    "one_replica_each": "are|is| on a node that gives a container one replica at most",
     "mode_mismatch": "are|is| in another vgpu-mode",
     "model_mismatch": "are|is| of a model that it excludes",
 }
@@ -95,7 +97,7 @@ SEARCH_LIMIT = Waiting(
 
 def explain(ledger: Ledger, candidate: Candidate, budget: Budget) -> Waiting:
     """For a pod that `place` found no node for. Raises `UnfinishedError`."""
-    stages = list(filter_stages(ledger, candidate, budget))
+    stages = list(filter_stages(ledger, candidate, budget, explaining=True))
     if not stages[0][1]:
         where = f"node {candidate.bound_to} has no" if candidate.bound_to else "no node has a"
         if candidate.among != ALL_NODES:
@@ -271,7 +273,7 @@ def _most_fitting(ledger: Ledger, candidate: Candidate, ask: Ask, nodes: int) ->
 
 
 def _need(ask: Ask, alone: bool) -> str:
-    if ask.resource.startswith(MIG_PREFIX):
+    if ask.resource.startswith(MIG_PREFIX) or ask.resource.endswith(REPLICA_SUFFIX):
         return f"{ask.count} of {ask.resource}"
     cards = "one card" if ask.count == 1 else f"each of {ask.count} cards"
     if ask.memory_percent == 100 and ask.cores == ALL_CORES:

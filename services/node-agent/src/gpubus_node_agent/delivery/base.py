@@ -8,6 +8,7 @@ from collections.abc import Coroutine, Iterable
 from typing import Any, NoReturn
 
 import structlog
+from msgspec.structs import replace
 
 from gpubus.base.errors import UserError
 from gpubus.cards import read_cards
@@ -63,6 +64,7 @@ class Mode(ABC):
         self._refreshing = asyncio.Lock()
         self._reviewed: object = None
         self._why_unenforced: str | None = None
+        self._chosen_enforcement = settings.enforcement
 
     @abstractmethod
     def review(self) -> None:
@@ -128,13 +130,13 @@ class Mode(ABC):
                 log.info("delivery", serving=delivery.serving, problem=delivery.problem or None)
                 self.host.set_delivery(delivery)
 
-    async def runtime_has_read(self, names: Iterable[str]) -> None:
+    async def runtime_has_read(self, names: Iterable[str], spec: SpecFile | None = None) -> None:
         """Raises `WithheldError` if the spec no longer has one of these devices by then."""
-        names = list(names)
+        names, spec = list(names), spec or self.spec
         while True:
-            if not self.spec.changed_at.keys() >= set(names):
+            if not spec.changed_at.keys() >= set(names):
                 raise WithheldError("its devices have just been withdrawn")
-            newest = max((self.spec.changed_at[name] for name in names), default=0.0)
+            newest = max((spec.changed_at[name] for name in names), default=0.0)
             if (wait := newest + _RUNTIME_LAG_SECONDS - time.monotonic()) <= 0:
                 return
             await asyncio.sleep(wait)
@@ -179,6 +181,10 @@ class Mode(ABC):
         )
 
     def _enforcement(self) -> Enforcement | None:
+        mps = self.host.inventory.nvidia_plugin.mps
+        wanted: Enforcement = "mps" if mps else self._chosen_enforcement
+        if self.settings.enforcement != wanted:
+            self.settings = replace(self.settings, enforcement=wanted)
         why_not = limits.why_not_in_force(self.settings)
         if why_not and why_not != self._why_unenforced:
             log.warning("parts of cards are not offered", cause=why_not)

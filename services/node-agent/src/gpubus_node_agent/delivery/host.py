@@ -6,7 +6,7 @@ from typing import Protocol
 from gpubus.cards import Card
 from gpubus.model.ascend import Chip
 from gpubus.model.devices import Gpu, LogicalDevice
-from gpubus.protocol.inventory import Delivery, Inventory
+from gpubus.protocol.inventory import Delivery, Inventory, NvidiaPlugin
 
 
 class Host(Protocol):
@@ -26,6 +26,9 @@ class Host(Protocol):
         """Health's last word if it was "unhealthy", or an unjudged event that may be grave."""
 
     def set_delivery(self, delivery: Delivery) -> None: ...
+
+    def set_nvidia_plugin(self, plugin: NvidiaPlugin) -> None:
+        """The cards' logical devices follow with their next poll."""
 
     async def inventory_published(self) -> None:
         """Returns once the bus has the inventory as it is then."""

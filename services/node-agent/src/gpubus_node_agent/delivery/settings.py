@@ -36,11 +36,20 @@ class DeliverySettings(Settings, frozen=True, kw_only=True):
     mps_shm_dir: Annotated[Path, about("The folder that the MPS daemon has as /dev/shm.")] = Path(
         "/run/nvidia/mps/shm"
     )
+    nvidia_plugin_config: Annotated[
+        Path | None,
+        about("The configuration of NVIDIA's device plugin: a file, or a folder of named ones."),
+    ] = None
+    nvidia_plugin_default: Annotated[
+        str | None, about("The file in that folder for nodes whose label names none.")
+    ] = None
     resources: ResourceSettings = ResourceSettings()
 
     def __post_init__(self) -> None:
         if self.delivery in ("device-plugin", "dra") and not has_cluster(self.kubeconfig):
             raise UserError(f"--delivery {self.delivery} needs a cluster: give --kubeconfig")
+        if self.nvidia_plugin_config and self.mode != "device-plugin":
+            raise UserError("--nvidia-plugin-config needs --delivery device-plugin")
 
     @property
     def plugin_dir(self) -> Path:

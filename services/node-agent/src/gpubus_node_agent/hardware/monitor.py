@@ -100,9 +100,7 @@ class Monitor:
         # lines, and tell whether a card has been reset since.
         if missed := list(missed):
             for uuid, card in self.cards.items():
-                self._check(
-                    uuid, self._sharing.with_devices(card.gpu), None, self._why_unmonitored(card)
-                )
+                self._check(uuid, self._with_devices(card.gpu), None, self._why_unmonitored(card))
             self._read(missed)
         errors = [*survey.unopened, *(poll.error for poll in polls if poll.error)]
         described = {card.gpu.pci for card in self.cards.values()}
@@ -179,7 +177,7 @@ class Monitor:
             if card.energy_mj < self._energy_mj.get(uuid, 0) / 2:
                 self._reset(uuid, "its energy counter has started again")
             self._energy_mj[uuid] = card.energy_mj
-        gpu, known = self._sharing.with_devices(card.gpu), state.present.get(uuid)
+        gpu, known = self._with_devices(card.gpu), state.present.get(uuid)
         if known and gpu.architecture == "Ampere" and (known.mig is None) != (gpu.mig is None):
             self._reset(uuid, "its MIG mode has changed")  # Later cards need no reset for that.
         if state.slots.get(gpu.pci) != uuid:
@@ -190,6 +188,9 @@ class Monitor:
         mig_slots = {other.pci for other in state.present.values() if other.mig is not None}
         speed_changed = self._speeds.observe(card, mig_slots, time.monotonic())
         return gpu != known or speed_changed
+
+    def _with_devices(self, gpu: Gpu) -> Gpu:
+        return self._sharing.with_devices(gpu, self._node.inventory.nvidia_plugin)
 
     def _free_slot_of(self, gpu: str) -> None:
         self.state.slots = {pci: uuid for pci, uuid in self.state.slots.items() if uuid != gpu}

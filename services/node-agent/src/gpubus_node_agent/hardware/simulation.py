@@ -32,6 +32,9 @@ class Simulation:
     def record_reset(self, gpu: str) -> None:
         raise UserError(f"{self._node.name} is simulated; use `gpubus clear`")
 
+    def poll_all(self) -> None:
+        """Simulated cards change only when they are told to."""
+
     def account_for(self, gpu: str) -> None:
         self._node.record(gpu, "gone")
 

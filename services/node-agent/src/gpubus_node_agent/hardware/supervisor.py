@@ -99,6 +99,10 @@ class RealHardware:
         self._monitor.on_log(self._take_log())
         self._monitor.record_reset(gpu)
 
+    def poll_all(self) -> None:
+        for gpu in self._polled_at:
+            self._poll_now(gpu)
+
     def account_for(self, gpu: str) -> None:
         self._monitor.account_for(gpu)
 

@@ -69,6 +69,9 @@ class NodeIndex:
                 flags.append("unreadable")
             for name, total in facts.allocatable.items():
                 self._free[name].set(position, total - node.used.get(name, 0))
+            for name in node.tokens:
+                if (free := node.free(name)) is not None:
+                    self._free[name].set(position, free)
             self.fullness.set(position, _fullness(node))
         self.flags.set(position, tuple(flags))
 

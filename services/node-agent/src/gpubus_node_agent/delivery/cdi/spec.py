@@ -73,9 +73,9 @@ def qualified(name: str) -> str:
 
 
 class SpecFile:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, name: str = "gpubus.json") -> None:
         self.changed_at: dict[str, float] = {}  # by device name, on the monotonic clock
-        self._path = folder / "gpubus.json"
+        self._path = folder / name
         self._written: tuple[Mapping[str, Edits], Edits] | None = None
         self._stamp: object = None
 

@@ -6,6 +6,7 @@ from gpubus.base.errors import UserError
 from gpubus.cards import Card
 from gpubus.kube.objects import Pod
 from gpubus.model.devices import owner_uuid
+from gpubus.offers import counted_as
 from gpubus.pods.assignment import (
     DEVICES_ANNOTATION,
     CardUse,
@@ -138,6 +139,8 @@ def _card_of(device: AssignedDevice, cards: Mapping[str, Card]) -> Card:
 def _answers(ask: Ask, card: Card, device: AssignedDevice, names: ResourceNames) -> bool:
     if device.template != ask.template:
         return False
+    if card.replicated and ask.plain and ask.resource == counted_as(card, names):
+        return True  # Any size will do, since the number of replicas may have changed.
     if card.mig:  # Its size is fixed.
         return ask.resource in (names.gpu, mig_resource(card.mig.profile))
     if card.gpu.vendor == "ascend":

@@ -3,23 +3,30 @@
 import asyncio
 import contextlib
 import time
-from collections import Counter
+from collections.abc import Iterable, Iterator
 
 import structlog
 
 from gpubus.kube.client import Kube
 from gpubus.kube.objects import Pod
-from gpubus.pods.assignment import ContainerDevices
+from gpubus.pods.assignment import (
+    DEVICES_ANNOTATION,
+    ContainerDevices,
+    UnreadableError,
+    read_assignment,
+)
+from gpubus.pods.resource_names import STAND_IN_LABEL
 from gpubus.protocol.inventory import Delivery, ForeignContainer
 from gpubus_node_agent.delivery.base import Mode
-from gpubus_node_agent.delivery.cdi.edits import WithheldError, container_edits
-from gpubus_node_agent.delivery.cdi.spec import Edits
+from gpubus_node_agent.delivery.cdi.edits import NO_FURTHER_CARDS, WithheldError, container_edits
+from gpubus_node_agent.delivery.cdi.spec import Edits, SpecFile, variables
 from gpubus_node_agent.delivery.claims import prepared_claims
 from gpubus_node_agent.delivery.device_plugin import guard
 from gpubus_node_agent.delivery.device_plugin.guard import NotYetError
+from gpubus_node_agent.delivery.device_plugin.nvidia_sharing import NvidiaSharing
 from gpubus_node_agent.delivery.device_plugin.plugin import Plugin
-from gpubus_node_agent.delivery.device_plugin.sizes import resized
-from gpubus_node_agent.delivery.device_plugin.tokens import advertised, token_counts
+from gpubus_node_agent.delivery.device_plugin.sizes import limits_of
+from gpubus_node_agent.delivery.device_plugin.tokens import RecentCounts, advertised, token_counts
 from gpubus_node_agent.delivery.files import StateFile
 from gpubus_node_agent.delivery.foreign import foreign_devices
 from gpubus_node_agent.delivery.host import Host
@@ -34,6 +41,9 @@ _CHECKPOINT_SECONDS = 2
 _DRAIN_SECONDS = 20  # within a pod's default grace period
 _BINDINGS_IN_FLIGHT_SECONDS = 1
 _POLL_SECONDS = 0.05
+# A token goes in two steps, so that a pod which the allocator binds meanwhile still finds one.
+# The first lets a waiting share of the older kind take over the token of one that has ended.
+_REPORT_FEWER_SECONDS, _WITHDRAW_SECONDS = 1, 3
 
 
 class PluginMode(Mode):
@@ -44,13 +54,20 @@ class PluginMode(Mode):
         self._grants = StateFile(settings.work_dir / "tenants", ContainerDevices)
         self._dra_claims = prepared_claims(settings).by_uid.values()
         self._plugins: dict[str, Plugin] = {}
-        self._token_counts: Counter[str] = Counter()
+        self._sharing = NvidiaSharing(settings, host, kube, self.wake)
+        # Stand-ins have a spec of their own, without the driver's files and device nodes.
+        self._stand_in_spec = SpecFile(settings.cdi_dir, "gpubus-stand-ins.json")
+        self._counts: dict[str, int] | None = None  # until the node's pods are known
+        self._reported_counts = RecentCounts(_REPORT_FEWER_SECONDS)
+        self._advertised_counts = RecentCounts(_WITHDRAW_SECONDS)
+        self._tokens: dict[str, frozenset[str]] = {}
         self._expected: dict[str, float] = {}  # nonces not yet in the checkpoint, with a deadline
         self._withheld: dict[str, WithheldError] = {}  # by nonce
         self._foreign = host.inventory.delivery.foreign
         self._draining = False
 
     async def serve(self, stop: asyncio.Event) -> None:
+        self.spawn(self._sharing.watch.run())
         await stop.wait()
         self._draining = True
         await self.refresh()
@@ -62,6 +79,10 @@ class PluginMode(Mode):
                     await asyncio.sleep(_POLL_SECONDS)
                     await self.refresh()
         log.info("drained", not_admitted=self._awaiting_admission())
+
+    async def refresh(self) -> None:
+        self._sharing.refresh()
+        await super().refresh()
 
     def expect(self, nonce: str) -> None:
         self._expected[nonce] = time.monotonic() + _CHECKPOINT_SECONDS
@@ -79,7 +100,8 @@ class PluginMode(Mode):
                 asked_kubelet = True
             try:
                 nonces = self._cleared(entries)
-                await self.runtime_has_read(nonces)
+                stand_in = self._stand_in_spec.changed_at.keys() >= set(nonces)
+                await self.runtime_has_read(nonces, self._stand_in_spec if stand_in else None)
                 return self._announce_vnpus([entry for entry in entries if entry.nonce in nonces])
             except NotYetError:
                 if time.monotonic() > deadline:
@@ -87,7 +109,9 @@ class PluginMode(Mode):
             await asyncio.sleep(_POLL_SECONDS)
 
     def review(self) -> None:
-        live = [entry for entry in self.entries if entry.pod_uid in self.pods]
+        stand_ins = {uid for uid, pod in self.pods.items() if _is_stand_in(pod)}
+        real = self.pods.keys() - stand_ins
+        live = [entry for entry in self.entries if entry.pod_uid in real]
         foreign: dict[str, ContainerDevices] = {}
         for entry in live:
             if not entry.nonce:
@@ -99,6 +123,10 @@ class PluginMode(Mode):
             for uid, given in sorted(foreign.items())
             for container, devices in sorted(given.items())
         )
+        tenants = _tenants(self.pods.values(), foreign)
+        self._counts = token_counts(self.devices.cards, self.devices.unusable, tenants, self.names)
+        nonces = (e.nonce for e in self.entries if e.nonce and e.pod_uid in stand_ins)
+        self._stand_in_spec.write(dict.fromkeys(nonces, variables(**NO_FURTHER_CARDS)), Edits())
         ours = {entry.pod_uid for entry in live if entry.nonce} | self._grants.by_uid.keys()
         grants, refused = guard.review(
             [pod for uid, pod in self.pods.items() if uid in ours],
@@ -111,14 +139,15 @@ class PluginMode(Mode):
         self._write_spec([] if self.checkpoint_problem else live, refused)
 
     def report(self) -> Delivery:
-        self._advertise()
+        tokens = self._advertise()
         now, seen = time.monotonic(), {entry.nonce for entry in self.entries}
         self._expected = {
             n: end for n, end in self._expected.items() if n not in seen and end > now
         }
         if self._expected:
             self.wake()
-        problem = self.problem or self.checkpoint_problem
+        cards = self.devices.cards.values()
+        problem = self.problem or self.checkpoint_problem or self._sharing.problem(cards)
         if self._draining:
             problem = "the agent is stopping"
         elif not all(plugin.connected for plugin in self._plugins.values()):
@@ -131,6 +160,7 @@ class PluginMode(Mode):
             problem=problem or "",
             enforcement=self.devices.enforcement,
             foreign=self._foreign,
+            tokens=tokens,
         )
 
     def _write_spec(self, entries: list[Entry], refused: dict[str, WithheldError]) -> None:
@@ -143,24 +173,30 @@ class PluginMode(Mode):
                 self._withheld[entry.nonce] = refused[entry.pod_uid]
                 continue
             pod, grant = self.pods[entry.pod_uid], self._grants.by_uid[entry.pod_uid]
-            devices = resized(pod, grant, self.devices.cards, self.names).get(entry.container, ())
+            devices = limits_of(pod, entry.container, grant, self.devices.cards, self.names)
             try:
                 edits[entry.nonce] = container_edits(devices, self.devices, self.settings)
             except WithheldError as error:
                 self._withheld[entry.nonce] = error
         self.spec.write(edits, self.devices.shared_edits)
 
-    def _advertise(self) -> None:
-        # Never fewer than before: a pod that is bound but not yet admitted counts on them.
-        self._token_counts |= token_counts(self.devices.cards.values(), self.names)
+    def _advertise(self) -> dict[str, int]:
+        """Returns the counts that the allocator may rely on."""
+        counts, now = self._counts, time.monotonic()
+        if counts is None:
+            counts = token_counts(self.devices.cards, self.devices.unusable, (), self.names)
         synced = self.pod_watch.synced.is_set()
         in_use = [entry for entry in self.entries if entry.pod_uid in self.pods or not synced]
-        tokens = advertised(self._token_counts, in_use)
+        lasting = self._advertised_counts.update(counts, now)
+        self._tokens = tokens = advertised(lasting, in_use, self._tokens)
         for resource in tokens.keys() - self._plugins.keys():
             self._plugins[resource] = Plugin(resource, self.settings.plugin_dir, self)
             self.spawn(self._plugins[resource].run())
         for resource, plugin in self._plugins.items():
             plugin.advertise(tokens.get(resource, frozenset()))
+        if not self._advertised_counts.settled:
+            self.wake()
+        return self._reported_counts.update(counts, now)
 
     def _cleared(self, entries: list[Entry]) -> list[str]:
         """The nonces of the containers that may be starting. Raises `WithheldError`."""
@@ -199,6 +235,22 @@ class PluginMode(Mode):
             for resource, count in container.resources.limits.items()
             if resource in self._plugins and self._plugins[resource].connected and count != "0"
         )
+
+
+def _is_stand_in(pod: Pod) -> bool:
+    """Whoever else sets the label gains nothing: such a pod gets no device."""
+    own = pod.metadata
+    return STAND_IN_LABEL in own.labels and DEVICES_ANNOTATION not in own.annotations
+
+
+def _tenants(
+    pods: Iterable[Pod], foreign: dict[str, ContainerDevices]
+) -> Iterator[tuple[Pod, ContainerDevices]]:
+    """The pods that have devices, also those that kubelet has yet to admit."""
+    for pod in pods:
+        with contextlib.suppress(UnreadableError):
+            record = read_assignment(pod)
+            yield pod, record.containers if record else foreign.get(pod.metadata.uid, {})
 
 
 def _init_has_ended(pod: Pod, container: str) -> bool:
