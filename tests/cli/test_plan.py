@@ -9,7 +9,7 @@ from kubernetes import client
 
 from gpubus.base.validation import check_spelling
 from gpubus.kube import objects
-from gpubus_cli import manifests
+from gpubus_cli import workloads
 from tests.allocator.builders import card, node, pod, quota, write_fleet
 from tests.cli.services import ROOT
 from tests.rig.programs import program
@@ -72,7 +72,10 @@ def test_workloads_lists_and_several_documents(run_plan):
     result = run_plan(yaml.safe_dump_all(documents))
     placed = dict.fromkeys(["web-0", "web-1", "db-0", "batch-0", "batch-1", "bare"], "placed")
     assert outcomes(result) == placed | {"huge": "pending", "over": "refused"}
-    assert result.stderr == "skipped 2 Service, 1 finished Pod\n"
+    assert result.stderr == (
+        "skipped 1 Deployment that is suspended or has no replicas, "
+        "1 Job that is suspended or has no replicas, 2 Service, 1 finished Pod\n"
+    )
 
 
 def test_what_kubectl_prints(cluster, run_plan):
@@ -186,7 +189,7 @@ def test_a_misspelt_resource_or_policy_refuses_its_pod(run_plan):
         (objects.PodAffinityTerm, "PodAffinityTerm"),
         (objects.OwnerReference, "OwnerReference"),
         (objects.QuotaSpec, "ResourceQuotaSpec"),
-        (manifests._WorkloadSpec, "DeploymentSpec StatefulSetSpec JobSpec ReplicaSetSpec"),
+        (workloads._WorkloadSpec, "DeploymentSpec StatefulSetSpec JobSpec ReplicaSetSpec"),
     ],
 )
 def test_no_real_field_is_taken_for_a_misspelling(struct, models):
@@ -197,7 +200,7 @@ def test_no_real_field_is_taken_for_a_misspelling(struct, models):
 
 
 def test_too_many_pods_and_twins_are_refused(run_plan):
-    many = workload("Deployment", "web", replicas=manifests.MAX_PODS + 1)
+    many = workload("Deployment", "web", replicas=workloads.MAX_PODS + 1)
     assert "replicas: expected a whole number <= 500000" in run_plan(json.dumps(many)).stderr
     assert "the Job needs a metadata.name" in run_plan(json.dumps(workload("Job", ""))).stderr
     assert "two pods are named default/p" in run_plan(f"{CLEAN}---\n{CLEAN}").stderr

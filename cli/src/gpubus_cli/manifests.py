@@ -3,11 +3,12 @@
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 from uuid import NAMESPACE_DNS, uuid5
 
-from msgspec import Meta, Struct
+from msgspec import Struct
 from msgspec.structs import replace
 
 from gpubus.base.errors import UserError, suggest
@@ -18,28 +19,24 @@ from gpubus.kube import storage
 from gpubus.kube.objects import (
     Metadata,
     Object,
-    OwnerReference,
-    Part,
     Pod,
     PodDisruptionBudget,
     PriorityClass,
     ResourceQuota,
 )
-from gpubus_allocator.ledger.gangs import Declaration
+from gpubus.pods.resource_names import RefusedError
+from gpubus_allocator.ledger.gangs import Declaration, DeclarationKey, read_gang
 from gpubus_cli.output.render import note, with_progress
+from gpubus_cli.workloads import BUILT_IN, MAX_PODS, Workload, api_group, in_gang, read_workload
 
 T = TypeVar("T")
 
-MAX_PODS = 500_000
-
 ManifestFiles = Annotated[tuple[Path, ...], about("Manifests.", positional="PODS")]
 
-_WORKLOADS = ("Deployment", "StatefulSet", "ReplicaSet", "ReplicationController", "Job")
 _NAMESPACED: dict[str, type[Object]] = {
     "ResourceQuota": ResourceQuota,
     "PodDisruptionBudget": PodDisruptionBudget,
     "PersistentVolumeClaim": storage.PersistentVolumeClaim,
-    "PodGroup": Declaration,
 }
 _OTHERS = _NAMESPACED | {
     "Namespace": Object,
@@ -48,82 +45,106 @@ _OTHERS = _NAMESPACED | {
     "StorageClass": storage.StorageClass,
     "CSINode": storage.CsiNode,
 }
-_KINDS = ("Pod", "ResourceQuota", "PriorityClass", "List", *_WORKLOADS)
+_KINDS = ("Pod", "ResourceQuota", "PriorityClass", "List", "CronJob", *BUILT_IN)
 _KIND = re.compile(r"[A-Za-z][A-Za-z0-9-]*")
 _NAME = re.compile(r"[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?")
-_Count = Annotated[int, Meta(ge=0, le=MAX_PODS)]
-
-
-class _WorkloadSpec(Part, frozen=True):
-    template: Pod
-    replicas: _Count | None = None
-    parallelism: _Count = 1
-    completions: Annotated[int, Meta(ge=0)] | None = None
-    suspend: bool = False
-
-
-class _Workload(Object, frozen=True, kw_only=True):
-    spec: _WorkloadSpec
 
 
 class Other(Struct, frozen=True):
     """An object that bears on where pods go."""
 
     kind: str
-    api_group: str
     object: Object
 
 
 class Manifests(Struct):
     pods: list[Pod] = []
     others: list[Other] = []
+    daemon_sets: set[str] = set()  # the UIDs of pods that stand for one on each node
 
 
 def read_manifests(paths: Iterable[Path]) -> Manifests:
-    found = Manifests()
     objects = [item for path in paths for item in _objects(path)]
-    skipped: Counter[str] = Counter()
-    # `kubectl get all` lists a workload beside the pods that it has already made.
-    owners = {
-        owner.get("uid")
-        for _, _, document in objects
-        if isinstance(metadata := document.get("metadata"), dict)
-        and isinstance(references := metadata.get("ownerReferences"), list)
-        for owner in references
-        if isinstance(owner, dict) and isinstance(owner.get("uid"), str)
-    }
+    reader = _Reader(document for _, _, document in objects)
     for place, kind, document in with_progress(objects, "Reading objects", len(objects)):
+        reader.add(place, kind, document)
+    found = reader.found
+    _check_unique(found.pods)
+    if reader.declared:
+        found.pods = [_with_gang_size(pod, reader.declared) for pod in found.pods]
+    objects_found = (one.object for one in found.others)
+    if classes := {one.key: one for one in objects_found if isinstance(one, PriorityClass)}:
+        found.pods = [replace(pod, spec=pod.spec.with_priority(classes)) for pod in found.pods]
+    if reader.skipped:
+        note("skipped " + ", ".join(f"{count} {kind}" for kind, count in reader.skipped.items()))
+    return found
+
+
+class _Reader:
+    """Sorts objects into pods, what bears on them, and the rest."""
+
+    def __init__(self, documents: Iterable[dict[str, Any]]) -> None:
+        self.found = Manifests()
+        self.skipped: Counter[str] = Counter()
+        self.declared: dict[DeclarationKey, Declaration] = {}
+        self._kind_by_name: dict[tuple[str, str], str] = {}
+        # `kubectl get all` lists a workload beside the pods that it has already made.
+        self._owners = {
+            owner.get("uid")
+            for document in documents
+            if isinstance(metadata := document.get("metadata"), dict)
+            and isinstance(references := metadata.get("ownerReferences"), list)
+            for owner in references
+            if isinstance(owner, dict) and isinstance(owner.get("uid"), str)
+        }
+
+    def add(self, place: str, kind: str, document: dict[str, Any]) -> None:
+        found = self.found
+        if kind in ("PodGroup", "LeaderWorkerSet"):
+            declaration = _read(document, Declaration, place)
+            own = _identified(declaration.metadata)
+            self.declared[api_group(document), own.namespace, own.name] = declaration
         if kind == "Pod":
             pod = _read(document, Pod, place)
             if pod.finished:
-                skipped["finished Pod"] += 1
+                self.skipped["finished Pod"] += 1
             else:
                 found.pods.append(_named(pod, place, len(found.pods)))
-        elif kind in _WORKLOADS:
-            workload = _read(document, _Workload, place)
-            if not (workload.metadata.name or workload.metadata.generate_name):
-                raise UserError(f"{place}: the {kind} needs a metadata.name")
-            if workload.metadata.uid not in owners:
-                found.pods += (_named(pod, place, 0) for pod in _replicas(kind, workload))
         elif kind in _OTHERS:
             other = _read(document, _OTHERS[kind], place)
             if kind in _NAMESPACED:
                 other = replace(other, metadata=_identified(other.metadata))
-            api_group = str(document.get("apiVersion", "")).rpartition("/")[0]
-            found.others.append(Other(kind, api_group, other))
-        elif (hint := suggest(kind, _KINDS, likeness=0.85)) or not _KIND.fullmatch(kind):
+            found.others.append(Other(kind, other))
+        elif (hint := _misspelt(kind, document)) or not _KIND.fullmatch(kind):
             raise UserError(f"{place}: no kind is named {kind!r}{hint}")
-        else:
-            skipped[kind] += 1
+        elif workload := read_workload(kind, document, place):
+            if workload.metadata.uid not in self._owners:
+                self._add_pods(workload)
+        elif kind != "PodGroup":
+            self.skipped[kind] += 1
         if len(found.pods) > MAX_PODS:
             raise UserError(f"{place}: over the limit of {MAX_PODS} pods")
-    _check_unique(found.pods)
-    objects_found = (one.object for one in found.others)
-    if classes := {one.key: one for one in objects_found if isinstance(one, PriorityClass)}:
-        found.pods = [replace(pod, spec=pod.spec.with_priority(classes)) for pod in found.pods]
-    if skipped:
-        note("skipped " + ", ".join(f"{count} {kind}" for kind, count in skipped.items()))
-    return found
+
+    def _add_pods(self, workload: Workload) -> None:
+        kind, own = workload.kind, _identified(workload.metadata)
+        if not (name := own.name or own.generate_name.rstrip("-")):
+            raise UserError(f"{workload.place}: the {kind} needs a metadata.name")
+        if self._kind_by_name.setdefault((own.namespace, name), kind) != kind:
+            name = f"{name}-{kind.lower()}"
+        uid = _identified(replace(workload.metadata, name=f"{kind}/{name}")).uid
+        pods = [_named(pod, workload.place, 0) for pod in workload.pods(name, uid)]
+        self.found.pods += pods
+        if kind == "DaemonSet":
+            self.found.daemon_sets.update(pod.metadata.uid for pod in pods)
+        if not pods:
+            self.skipped[f"{kind} that is suspended or has no replicas"] += 1
+
+
+def _misspelt(kind: str, document: dict[str, Any]) -> str:
+    """Others' kinds may well be named much like Kubernetes' own."""
+    if kind in _KINDS or "." in api_group(document).removesuffix(".k8s.io"):
+        return ""
+    return suggest(kind, _KINDS, likeness=0.85)
 
 
 def _read(document: dict[str, Any], kind: type[T], place: str) -> T:
@@ -155,23 +176,14 @@ def _objects(path: Path) -> Iterator[tuple[str, str, dict[str, Any]]]:
         yield from unpack(place, document, None)
 
 
-def _replicas(kind: str, workload: _Workload) -> Iterator[Pod]:
-    spec, owner = workload.spec, workload.metadata
-    count = 1 if spec.replicas is None else spec.replicas
-    if kind == "Job":
-        wanted = spec.parallelism if spec.completions is None else spec.completions
-        count = 0 if spec.suspend else min(spec.parallelism, wanted)
-    name = owner.name or owner.generate_name.rstrip("-")
-    uid = _identified(replace(owner, name=f"{kind}/{name}")).uid
-    made_by = OwnerReference(
-        kind="ReplicaSet" if kind == "Deployment" else kind, uid=uid, controller=True
-    )
-    template = replace(
-        spec.template.metadata, namespace=owner.namespace, owner_references=(made_by,)
-    )
-    for ordinal in range(count):
-        metadata = replace(template, name=f"{name}-{ordinal}")
-        yield replace(spec.template, metadata=metadata)
+def _with_gang_size(pod: Pod, declared: dict[DeclarationKey, Declaration]) -> Pod:
+    """A PodGroup in the files counts also where the cluster does not have it yet."""
+    with suppress(RefusedError):  # Admission will say so.
+        gang = read_gang(pod)
+        if gang and gang.declared_by in declared:
+            minimum = declared[gang.declared_by].minimum(gang)
+            return in_gang(pod, gang.key.partition("/")[2], minimum)
+    return pod
 
 
 def _named(pod: Pod, place: str, number: int) -> Pod:

@@ -44,10 +44,13 @@ def submit(options: SubmitSettings) -> Coroutine[Any, Any, None]:
     for item in manifests.others:
         if item.kind != "PriorityClass":
             note(f"skipped {item.kind} {item.object.metadata.name}: it needs a cluster, or `plan`")
+    if manifests.daemon_sets:
+        note("skipped the DaemonSets: they need a cluster, or `plan`")
+    pods = [pod for pod in manifests.pods if pod.metadata.uid not in manifests.daemon_sets]
 
     async def send() -> None:
         async with connect(options.bus, "submit") as bus:
-            print_allocations(await submit_pods(bus, manifests.pods), options.output)
+            print_allocations(await submit_pods(bus, pods), options.output)
 
     return send()
 

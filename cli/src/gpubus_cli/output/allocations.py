@@ -10,12 +10,15 @@ _PODS_AT_A_GLANCE = 20
 
 
 def print_allocations(allocations: Sequence[Allocation], output: str) -> None:
+    if not allocations:
+        note("The files hold no pod, and no object that would make one.")
     if output == "json":
         print_json({"pods": allocations})
-        return
-    if not allocations:
-        note("The files hold no pods.")
-        return
+    elif allocations:
+        _print_table(allocations)
+
+
+def _print_table(allocations: Sequence[Allocation]) -> None:
     print_table(
         ("POD", "STATUS", "NODE", "DETAIL"),
         (

@@ -15,6 +15,10 @@ class Submission(Message, frozen=True, kw_only=True):
     pods: tuple[Pod, ...]
 
 
+class PlanQuery(Submission, frozen=True, kw_only=True):
+    daemon_sets: frozenset[str] = frozenset()  # the UIDs of pods that stand for one on each node
+
+
 class PodName(Message, frozen=True, kw_only=True):
     namespace: str
     name: str

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from itertools import islice
 from uuid import uuid4
 
 from msgspec.structs import replace
@@ -16,11 +17,12 @@ from gpubus.protocol.allocator import (
     BookedCards,
     BookedCardsQuery,
     Explanation,
+    PlanQuery,
     PodName,
-    Submission,
     WaitingPods,
 )
 from gpubus.protocol.messages import Message
+from gpubus_allocator.queries.daemon_sets import with_daemon_pods
 from gpubus_allocator.queries.explanation import current_state, explain_pod
 from gpubus_allocator.scheduling.plan import Plan
 from gpubus_allocator.scheduling.scheduler import Scheduler
@@ -43,7 +45,7 @@ class QueryHandlers:
         await bus.answer(subjects.HOLDERS(), BookedCardsQuery, self._booked_cards)
         await bus.answer(subjects.WAITING(), Message, self._waiting)
         await bus.answer(subjects.EXPLAIN(), PodName, self._explain)
-        await bus.answer(subjects.PLAN(), Submission, self._plan)
+        await bus.answer(subjects.PLAN(), PlanQuery, self._plan)
 
     async def _booked_cards(self, query: BookedCardsQuery) -> BookedCards:
         nodes: dict[str, list[BookedCard]] = {}
@@ -78,20 +80,25 @@ class QueryHandlers:
         hint = suggest(key, elsewhere, 0) or suggest(key, nearby, 0.85)
         raise UserError(f"no pod {key} is waiting or running{hint}")
 
-    async def _plan(self, submission: Submission) -> Allocations:
+    async def _plan(self, query: PlanQuery) -> Allocations:
         """In slices of a what-if, between which the real pods are placed as ever."""
-        if len(submission.pods) > MAX_LIVE_PLAN_PODS:
-            raise UserError(f"a live plan takes at most {MAX_LIVE_PLAN_PODS} pods")
+        all_pods = with_daemon_pods(self._ledger, query.pods, query.daemon_sets)
+        pods = list(islice(all_pods, MAX_LIVE_PLAN_PODS + 1))
+        if len(pods) > MAX_LIVE_PLAN_PODS:
+            raise UserError(
+                f"a live plan takes at most {MAX_LIVE_PLAN_PODS} pods, and a DaemonSet has one for "
+                "each node. Plan more on a fleet file, with --fleet"
+            )
         scheduler, known = self._scheduler, self._scheduler.states.pods
         # A pod that exists, as from `kubectl get -o yaml`, is shown as it is.
         existing = {
             index: current_state(scheduler, known[pod.metadata.uid])
-            for index, pod in enumerate(submission.pods)
+            for index, pod in enumerate(pods)
             if pod.metadata.uid in known
         }
         new = (
             replace(pod, metadata=replace(pod.metadata, uid=str(uuid4())))
-            for index, pod in enumerate(submission.pods)
+            for index, pod in enumerate(pods)
             if index not in existing
         )
         plan = Plan(self._ledger, new, scheduler.policies, created_at=time.time())
@@ -102,7 +109,7 @@ class QueryHandlers:
                 resumed = time.monotonic()
                 if all(time.monotonic() < resumed + _PLAN_SLICE_SECONDS for _ in steps):
                     planned = iter(plan.allocations)
-                    indexes = range(len(submission.pods))
+                    indexes = range(len(pods))
                     return Allocations(
                         pods=tuple(existing.get(n) or next(planned) for n in indexes)
                     )
