@@ -128,6 +128,51 @@ def test_a_nats_without_jetstream_is_no_traceback(gpubus, tmp_path):
         assert "Fix: start nats-server with --jetstream" in doctor.stdout
 
 
+CRASH = """
+import sys, gpubus_health.main as health
+from gpubus.runtime.tasks import together
+from gpubus_cli.main import main
+import structlog, typing
+
+async def fail():
+    try:
+        {}["the first cause"]
+    except KeyError as error:
+        raise RuntimeError("the second") from error
+
+async def run(settings):
+    for level in ("debug", "info", "warning"):
+        getattr(structlog.get_logger(), level)(f"a line of {level}")
+    structlog.get_logger().info("ready")
+    await together(together(fail()))
+
+run.__annotations__, health.run = typing.get_type_hints(health.run), run
+main(["health", *sys.argv[1:]])
+"""
+
+
+@pytest.mark.parametrize(
+    ("flags", "logged"),
+    [
+        (["--log-level", "debug"], ["debug", "info", "warning"]),
+        ([], ["info", "warning"]),
+        (["--log-level", "error"], []),
+    ],
+)
+def test_a_service_logs_by_its_level_and_a_crash_keeps_its_cause(flags, logged):
+    result = subprocess.run([sys.executable, "-c", CRASH, *flags], capture_output=True, text=True)
+    *lines, last = result.stderr.splitlines()
+    *before, crash = map(json.loads, lines)
+    assert [one["event"] for one in before] == [*(f"a line of {n}" for n in logged), "ready"]
+    assert crash["event"] == "crashed" and "KeyError: 'the first cause'" in crash["exception"]
+    assert (result.returncode, last) == (1, "Error: crashed on RuntimeError('the second')")
+
+
+def test_every_service_has_a_log_level(invoke):
+    for name in ("node-agent", "health", "allocator", "dashboard"):
+        assert "GPUBUS_LOG_LEVEL" in invoke(name, "--help").stdout
+
+
 def test_tables_fit_a_terminal(gpubus):
     shown = in_terminal(gpubus, "plan", "--fleet", FLEET, PODS, env={"NO_COLOR": "1"})
     assert max(map(len, shown.splitlines())) <= 80 and "\x1b" not in shown

@@ -4,7 +4,7 @@ import inspect
 import pkgutil
 from collections.abc import Coroutine, Iterator
 from pathlib import Path
-from typing import Any, get_type_hints
+from typing import Annotated, Any, Literal, get_type_hints
 
 import click
 import msgspec
@@ -12,41 +12,61 @@ from msgspec import inspect as types
 from msgspec.structs import FieldInfo, fields
 
 from gpubus.base.errors import UserError, suggest
-from gpubus.base.settings import Settings
+from gpubus.base.settings import Settings, about
+
+_SERVICES = ("node-agent", "health", "allocator", "dashboard")
+
+
+class _Logging(Settings, frozen=True, kw_only=True):
+    log_level: Annotated[
+        Literal["debug", "info", "warning", "error"], about("The least that is logged.")
+    ] = "info"
 
 
 def build_command(name: str, target: str, summary: str) -> click.Command:
     function = pkgutil.resolve_name(target)
     kind = next(iter(get_type_hints(function).values()))
+    is_service = name in _SERVICES
 
-    def invoke(**values: Any) -> int | None:
+    def invoke(log_level: str = "info", **values: Any) -> int | None:
         """Returns the signal that stopped the command, if one did."""
         try:
             result = function(_settings(kind, values))
-            return _run(result) if inspect.iscoroutine(result) else None
+            return _run(result, log_level, is_service) if inspect.iscoroutine(result) else None
         except UserError as error:
             raise click.ClickException(str(error)) from error
 
+    flags = (*_flat_fields(kind), *(_flat_fields(_Logging) if is_service else ()))
     return click.Command(
         name,
         callback=invoke,
-        params=[_parameter(field) for field in _flat_fields(kind)],
+        params=list(map(_parameter, flags)),
         help=inspect.getdoc(function) or summary,
     )
 
 
-def _run(command: Coroutine[Any, Any, None]) -> int | None:
+def _run(command: Coroutine[Any, Any, None], log_level: str, is_service: bool) -> int | None:
+    import structlog
     from nats.errors import Error as NatsError
 
     from gpubus.protocol.messages import BadMessageError
     from gpubus.runtime.process import run
 
     try:
-        return run(command)
-    except NatsError as error:
-        raise UserError(f"NATS failed ({error}); `gpubus doctor` may tell why") from error
-    except BadMessageError as error:
-        raise UserError(f"{error}; are the services of this version?") from error
+        return run(command, log_level)
+    except UserError:
+        raise
+    except Exception as error:
+        if is_service:
+            # One line with the whole traceback, which a log collector keeps together.
+            structlog.get_logger().exception("crashed")
+        if isinstance(error, NatsError):
+            raise UserError(f"NATS failed ({error}); `gpubus doctor` may tell why") from error
+        if isinstance(error, BadMessageError):
+            raise UserError(f"{error}; are the services of this version?") from error
+        if is_service:
+            raise UserError(f"crashed on {error!r}") from error
+        raise
 
 
 def _is_group(field: FieldInfo) -> bool:

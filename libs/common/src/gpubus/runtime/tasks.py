@@ -12,7 +12,10 @@ async def together(*jobs: Coroutine[Any, Any, Any]) -> None:
             for job in jobs:
                 group.create_task(job)
     except ExceptionGroup as failures:
-        raise failures.exceptions[0] from None
+        first = failures.exceptions[0]
+    else:
+        return
+    raise first  # outside the handler, where it keeps its own cause and context
 
 
 async def first_of(*jobs: Coroutine[Any, Any, None]) -> None:
@@ -24,4 +27,5 @@ async def first_of(*jobs: Coroutine[Any, Any, None]) -> None:
         for task in tasks:
             task.cancel()
             await asyncio.gather(task, return_exceptions=True)
-    done.pop().result()
+    for task in done:
+        task.result()
