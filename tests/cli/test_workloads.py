@@ -171,6 +171,8 @@ def test_mistakes_inside_other_kinds_are_placed(plan):
     error = plan(json.loads(text)).stderr
     assert "in spec.pytorchReplicaSpecs.Master.template" in error and "mean resources?" in error
     assert "Worker, at replicas: expected a whole number" in plan(pytorch_job("two")).stderr
+    lower_case = leader_worker_set(1, 2) | {"kind": "leaderworkerset"}
+    assert "did you mean LeaderWorkerSet?" in plan(lower_case).stderr
     assert "over the limit of 500000 pods" in plan(leader_worker_set(500_000, 10_000)).stderr
 
 

@@ -45,7 +45,7 @@ _OTHERS = _NAMESPACED | {
     "StorageClass": storage.StorageClass,
     "CSINode": storage.CsiNode,
 }
-_KINDS = ("Pod", "ResourceQuota", "PriorityClass", "List", "CronJob", *BUILT_IN)
+_KINDS = ("Pod", "ResourceQuota", "PriorityClass", "List", "CronJob", "LeaderWorkerSet", *BUILT_IN)
 _KIND = re.compile(r"[A-Za-z][A-Za-z0-9-]*")
 _NAME = re.compile(r"[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?")
 
@@ -142,9 +142,8 @@ class _Reader:
 
 def _misspelt(kind: str, document: dict[str, Any]) -> str:
     """Others' kinds may well be named much like Kubernetes' own."""
-    if kind in _KINDS or "." in api_group(document).removesuffix(".k8s.io"):
-        return ""
-    return suggest(kind, _KINDS, likeness=0.85)
+    is_custom = "." in api_group(document).removesuffix(".k8s.io")
+    return "" if kind in _KINDS else suggest(kind, _KINDS, likeness=1 if is_custom else 0.85)
 
 
 def _read(document: dict[str, Any], kind: type[T], place: str) -> T:
