@@ -56,7 +56,7 @@ _READ_LOCKS = f"{_API}.STREAM.MSG.GET.{s.LOCK_STREAM.name}"
 _QUERIES = (s.HOLDERS(), s.WAITING(), s.EXPLAIN(), s.PLAN())
 _REPORTS = (
     *(s.INVENTORY(), s.EVENTS(), s.HEALTH(), s.ALLOCATIONS(), s.SUMMARY(), s.HISTORY()),
-    *(s.CONFIRMATIONS(), s.DISK_FULL()),
+    *(s.CONFIRMATIONS(), s.DISK_FULL(), s.USAGE()),
 )
 _REPORT_STREAMS = (
     s.FLEET_STREAM,
@@ -69,8 +69,8 @@ _HEALTHS_STREAMS = (s.FLEET_STREAM, s.HEALTH_STREAM, s.HISTORY_STREAM, s.RECORD_
 
 AGENT = Role(
     "agent",
-    sends=(s.INVENTORY(), s.EVENTS(), s.HELLO(), s.HEARTBEAT()),
-    hears=(s.RECEIPTS(), s.ROLL_CALL(), s.COMMANDS()),
+    sends=(s.INVENTORY(), s.EVENTS(), s.HELLO(), s.HEARTBEAT(), s.USAGE()),
+    hears=(s.RECEIPTS(), s.ROLL_CALL(), s.COMMANDS(), s.USAGE_CALL()),
     reads=(s.FLEET_STREAM,),
     answers=("operator",),
 )
@@ -102,12 +102,16 @@ ALLOCATOR = Role(
 )
 OPERATOR = Role(
     "operator",
-    sends=(s.COMMANDS(), s.SUBMIT(), s.RELEASE(), *_QUERIES, _READ_LOCKS),
+    sends=(s.COMMANDS(), s.SUBMIT(), s.RELEASE(), *_QUERIES, _READ_LOCKS, s.USAGE_CALL()),
     hears=_REPORTS,
     reads=_REPORT_STREAMS,
 )
 VIEWER = Role(
-    "viewer", sends=(*_QUERIES, _READ_LOCKS), hears=_REPORTS, reads=_REPORT_STREAMS, guest=True
+    "viewer",
+    sends=(*_QUERIES, _READ_LOCKS, s.USAGE_CALL()),
+    hears=_REPORTS,
+    reads=_REPORT_STREAMS,
+    guest=True,
 )
 SUBSCRIBER = Role(
     "subscriber", hears=(s.HEALTH(), s.CONFIRMATIONS()), reads=(s.HEALTH_STREAM,), guest=True
