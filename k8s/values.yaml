@@ -77,6 +77,14 @@ scheduler:
   resources:
     requests: {cpu: 100m, memory: 128Mi}
 
+# Pods that show shares to autoscalers and other schedulers, as whole cards: docs/integrations.md.
+standIns:
+  enabled: true
+
+kueue:
+  # Set it if a ClusterQueue counts nvidia.com/gpumem: what Kueue would miscount is then refused.
+  countsMemory: false
+
 # A pod that serves the dashboard and has the operator's login for `kubectl exec`.
 console:
   enabled: true

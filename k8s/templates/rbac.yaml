@@ -41,6 +41,10 @@ metadata: {{- include "gpubus.metadata" (list $ .) | nindent 2 }}
 rules:
   - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create]}
   - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get, update], resourceNames: [gpubus-{{ . }}]}
+  {{- if eq . "allocator" }}
+  - {apiGroups: [""], resources: [podtemplates], verbs: [list, watch]}
+  - {apiGroups: [""], resources: [pods], verbs: [create, delete]}
+  {{- end }}
 ---
 {{- end }}
 apiVersion: rbac.authorization.k8s.io/v1

@@ -189,7 +189,8 @@ class Site:
     def waits(self, name, words=""):
         def told():
             condition = self.condition(name)
-            assert (condition.get("status"), condition.get("reason")) == ("False", "Unschedulable")
+            assert condition.get("status") == "False"
+            assert condition["reason"] in ("Unschedulable", "QuotaExceeded", "GangIncomplete")
             assert words in condition["message"]
             return condition["message"]
 

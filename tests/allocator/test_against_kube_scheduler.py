@@ -21,6 +21,7 @@ from gpubus_allocator.placement.node_filters import filter_stages
 from gpubus_allocator.placement.scores import by_preference
 from gpubus_allocator.scheduling.loop import SchedulerLoop
 from gpubus_allocator.scheduling.scheduler import Scheduler, Step
+from gpubus_allocator.stand_ins.keeper import StandIns
 from tests.allocator import random_cluster as made
 from tests.allocator.builders import DEFAULTS, NAMES
 from tests.rig import eventually, free_port
@@ -54,7 +55,8 @@ async def our_ledger(cluster):
     """As the allocator's own watches fill it."""
     scheduler = Scheduler(Ledger(NAMES, in_cluster=True), DEFAULTS.policies, 30)
     async with connect_kube(cluster.kubeconfig) as kube:
-        watches = ClusterWatches(kube, SchedulerLoop(scheduler, None), lambda _: None)
+        loop = SchedulerLoop(scheduler, None)
+        watches = ClusterWatches(kube, loop, StandIns(kube, loop, "default"), lambda _: None)
         tasks = [asyncio.create_task(watch.run()) for watch in watches.all]
         await eventually(watches.in_sync)
         for task in tasks:

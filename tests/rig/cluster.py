@@ -22,7 +22,7 @@ _ADMISSION_KINDS = [
 ]
 _WIPED_KINDS = [
     *("Deployment", "ReplicaSet", "DaemonSet", "Job", "Pod", "Node", "ResourceQuota"),
-    *("LimitRange", "PodDisruptionBudget", "PriorityClass", "Lease", "Secret"),
+    *("PodTemplate", "LimitRange", "PodDisruptionBudget", "PriorityClass", "Lease", "Secret"),
     *("ResourceClaim", "ResourceClaimTemplate", "ResourceSlice", "DeviceClass", "Event"),
     *("PersistentVolumeClaim", "PersistentVolume", "StorageClass", "CSINode", "VolumeAttachment"),
 ]

@@ -35,6 +35,8 @@ RIGHTS = {
         *_each("list watch", "leaderworkersets", "leaderworkerset.x-k8s.io"),
         *_each("patch", "pods pods/status nodes/status"),
         *_each("create", "pods/binding pods/eviction events"),
+        *(Right(verb, "podtemplates", own_namespace=True) for verb in ("list", "watch")),
+        *(Right(verb, "pods", own_namespace=True) for verb in ("create", "delete")),
         Right("create", "leases", _LEASES, own_namespace=True),
         Right("get", "leases", _LEASES, LEASE, own_namespace=True),
         Right("update", "leases", _LEASES, LEASE, own_namespace=True),

@@ -35,6 +35,7 @@ from gpubus_allocator.queries.handlers import QueryHandlers
 from gpubus_allocator.scheduling.loop import SchedulerLoop
 from gpubus_allocator.scheduling.scheduler import Scheduler
 from gpubus_allocator.settings import AllocatorSettings
+from gpubus_allocator.stand_ins.keeper import StandIns
 
 log = structlog.get_logger()
 
@@ -52,11 +53,14 @@ class ClusterService:
         self._settings = settings
         self._announcer, self._notices, self._urgent = Announcer(), StatusWriter(), StatusWriter()
         self.scheduler = Scheduler(ledger, settings.placement.policies, settings.starvation_seconds)
-        pods = ClusterPods(kube, self._notices, self._announcer, self.scheduler.states.pods)
+        self._pods = pods = ClusterPods(kube, self._notices, self._announcer, self.scheduler.states)
         self._loop = loop = SchedulerLoop(self.scheduler, pods, self._may_decide)
+        namespace = settings.lease_namespace or own_namespace()
+        self._stand_ins = StandIns(kube, loop, namespace)
+        pods.make_way = self._stand_ins.make_way
         self._warnings = PodWarnings(self.scheduler, pods)
         conditions = NodeConditions(kube, ledger, self._urgent)
-        self._watches = ClusterWatches(kube, loop, conditions.observe)
+        self._watches = ClusterWatches(kube, loop, self._stand_ins, conditions.observe)
         self._evictor = Evictor(
             self.scheduler,
             pods,
@@ -67,7 +71,7 @@ class ClusterService:
         self._view = fleet_view(
             loop, conditions.update, self._warnings.update, self._evictor.update
         )
-        lock = LeaseLock(kube, settings.lease_namespace or own_namespace(), LEASE)
+        lock = LeaseLock(kube, namespace, LEASE)
         self._election = Election(lock, self._extender_url())
         self._ready = False
         loop.observers.append(self._evictor.observe)
@@ -104,6 +108,7 @@ class ClusterService:
                 self._urgent.run(),
                 self._notices.run(after=self._loop.keeping_up),
                 self._evictor.run(),
+                self._stand_ins.run(self._pods.set_beyond_quota),
             )
             await first_of(work, self._until_cut_off())
 

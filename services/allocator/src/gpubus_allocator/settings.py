@@ -63,7 +63,7 @@ class AllocatorSettings(Settings, frozen=True, kw_only=True):
         str | None, about("Where a standby reaches our extender port. By default --listen-address.")
     ] = None
     lease_namespace: Annotated[
-        str | None, about("Where the Lease gpubus-allocator is. In a pod its own, else default.")
+        str | None, about("Where the Lease and the stand-ins are. In a pod its own, else default.")
     ] = None
     evict_running: Annotated[
         bool, about("Evict controllers' running pods from any failed card, not only a lost one.")

@@ -1,6 +1,7 @@
 """The scheduler's actions as requests to the API server."""
 
-from collections.abc import Awaitable, Mapping
+from collections.abc import Awaitable, Callable
+from functools import partial
 from http import HTTPStatus
 from typing import Any
 
@@ -12,6 +13,7 @@ from gpubus_allocator.admission.routing import DIRECT, EXTENDED
 from gpubus_allocator.bus.announcer import Announcer
 from gpubus_allocator.scheduling.actions import Assign, Report, Touch
 from gpubus_allocator.scheduling.loop import WriteError
+from gpubus_allocator.scheduling.pod_states import PodState, PodStates
 from gpubus_allocator.scheduling.writes import Failure
 
 TOUCHED_ANNOTATION = "gpubus.dev/touched"
@@ -19,18 +21,22 @@ EVENT_SOURCE = "gpubus-allocator"
 
 # After these two the watch will bring a newer version, or the pod's end.
 _MOVED = (HTTPStatus.CONFLICT, HTTPStatus.NOT_FOUND)
+# Autoscalers add a node for a pod whose reason is Unschedulable, which would not help these.
+_OWN_REASONS = {"quota_exceeded": "QuotaExceeded", "gang_incomplete": "GangIncomplete"}
 
 
 class ClusterPods:
-    """The `PodStore` in a cluster. `latest` has the watch's copy of each pod."""
+    """The `PodStore` in a cluster."""
 
     def __init__(
-        self, kube: Kube, notices: StatusWriter, announcer: Announcer, latest: Mapping[str, Pod]
+        self, kube: Kube, notices: StatusWriter, announcer: Announcer, states: PodStates
     ) -> None:
         self._kube = kube
         self._notices = notices
         self._announcer = announcer
-        self._latest = latest
+        self._states = states
+        self._beyond_quota: set[str] = set()  # UIDs
+        self.make_way: Callable[[Assign], Awaitable[None]] | None = None  # before a Binding
         self._came_bound: set[str] = set()  # UIDs, until their outcome is reported
 
     async def assign(self, write: Assign) -> None:
@@ -40,6 +46,8 @@ class ClusterPods:
             self._came_bound.add(pod.metadata.uid)
             await _write(self._send("PATCH", pod.path, {"metadata": metadata}, MERGE_PATCH))
             return
+        if self.make_way:
+            await self.make_way(write)
         binding = {
             "apiVersion": "v1",
             "kind": "Binding",
@@ -87,7 +95,13 @@ class ClusterPods:
         elif pod.spec.node_name:
             self.warn(pod, "FailedDeviceAssignment", message)
         else:
-            self._notices.put(uid, lambda: self._mark_waiting(uid, message, report.nominated_node))
+            self._notices.put(uid, partial(self._mark_waiting, uid))
+
+    def set_beyond_quota(self, uids: set[str]) -> None:
+        """The pods that lack room, but for which the pods before them would leave no quota."""
+        changed, self._beyond_quota = uids ^ self._beyond_quota, uids
+        for uid in changed & self._states.entries.keys():
+            self._notices.put(uid, partial(self._mark_waiting, uid))
 
     def warn(self, pod: Pod, reason: str, message: str) -> None:
         self._notices.put((pod.metadata.uid, message), lambda: self._event(pod, reason, message))
@@ -108,18 +122,23 @@ class ClusterPods:
             self._kube, pod.metadata, reason, message, source=EVENT_SOURCE, warning=warning
         )
 
-    async def _mark_waiting(self, uid: str, message: str, nominated_node: str) -> None:
+    async def _mark_waiting(self, uid: str) -> None:
         """Autoscalers add no node for a pod that is nominated to one."""
-        pod = self._latest.get(uid)
-        if pod is None or pod.spec.node_name:
+        entry = self._states.entries.get(uid)
+        if entry is None or entry.waiting is None or entry.pod.spec.node_name:
             return
+        if entry.state in (PodState.WRITING, PodState.RESERVED):  # A new version would set it back.
+            return
+        pod, message, nominated_node = entry.pod, entry.waiting.message, entry.nominated_node
+        code = "quota_exceeded" if uid in self._beyond_quota else entry.waiting.reason
+        reason = _OWN_REASONS.get(code, "Unschedulable")
         status: dict[str, Any] = {}
         if pod.status.nominated_node_name != nominated_node:
             status["nominatedNodeName"] = nominated_node or None
         current = find_condition(pod.status.conditions, "PodScheduled")
-        shown = current and (current.reason, current.message) == ("Unschedulable", message)
+        shown = current and (current.reason, current.message) == (reason, message)
         if not shown and pod.spec.scheduler_name != EXTENDED:  # kube-scheduler writes its own.
-            condition = {"type": "PodScheduled", "status": "False", "reason": "Unschedulable"}
+            condition = {"type": "PodScheduled", "status": "False", "reason": reason}
             since = {} if current else {"lastTransitionTime": timestamp()}
             status["conditions"] = [condition | {"message": message} | since]
         if not status:
@@ -132,7 +151,7 @@ class ClusterPods:
             if error.status == HTTPStatus.CONFLICT:
                 raise ApiError(0, "the pod has changed; try again") from error
             raise
-        if "conditions" in status:
+        if "conditions" in status and not (current and current.message == message):
             self.warn(pod, "FailedScheduling", message)
 
     def _send(self, method: str, path: str, body: object, kind: str = JSON) -> Awaitable[bytes]:

@@ -18,6 +18,7 @@ from gpubus.kube.watch import Watch
 from gpubus_allocator.ledger import gangs
 from gpubus_allocator.ledger.node import facts_of_node
 from gpubus_allocator.scheduling.loop import SchedulerLoop
+from gpubus_allocator.stand_ins.keeper import StandIns
 
 K = TypeVar("K", bound=Object)
 
@@ -35,10 +36,13 @@ _DECLARATIONS = (
 class ClusterWatches:
     """One watch for each kind of object that bears on where a pod can run."""
 
-    def __init__(self, kube: Kube, loop: SchedulerLoop, on_node: Callable[[Node], None]) -> None:
+    def __init__(
+        self, kube: Kube, loop: SchedulerLoop, stand_ins: StandIns, on_node: Callable[[Node], None]
+    ) -> None:
         self._kube, self._loop, self._on_node = kube, loop, on_node
+        self._stand_ins = stand_ins
         self._ledger = ledger = loop.scheduler.ledger
-        self.pods = Watch(kube, "/api/v1/pods", Pod, loop.observe, loop.forget)
+        self.pods = Watch(kube, "/api/v1/pods", Pod, stand_ins.observe, stand_ins.forget)
         kinds: tuple[tuple[str, type[Object], Callable[[str, Any], None]], ...] = (
             ("/api/v1/nodes", Node, self._set_node),
             ("/api/v1/namespaces", Object, self._set_namespace),
@@ -89,7 +93,10 @@ class ClusterWatches:
         return Watch(self._kube, path, kind, update, delete, optional=optional)
 
     def _set_node(self, name: str, node: Node | None) -> None:
+        if node is None:
+            self._stand_ins.machines.remember(name)
         self._ledger.set_facts(name, facts_of_node(node) if node else None)
+        self._stand_ins.holders.review(name)
         if node:
             self._on_node(node)
 
