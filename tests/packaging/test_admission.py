@@ -5,11 +5,13 @@ import json
 import socket
 import ssl
 
+import msgspec
 import pytest
 import trustme
 import yaml
 
 from gpubus.pods.hami import is_assignment_annotation
+from gpubus_allocator.stand_ins.manifests import TEMPLATE, PodTemplate, holder
 from tests.packaging import chart
 from tests.packaging.chart import NAMESPACE
 from tests.rig import wait_until
@@ -161,7 +163,7 @@ def test_an_agent_writes_only_its_own_nodes_slices(api, node, allowed):
     ("account", "denied"),
     [
         ("agent", ["patch pods", "patch nodes", "get secrets", "create pods"]),
-        ("allocator", ["create pods", "delete pods", "patch nodes", "get secrets"]),
+        ("allocator", ["patch podtemplates", "patch nodes", "get secrets"]),
         ("scheduler", ["create pods", "patch pods", "get secrets"]),
         ("credentials", ["create secrets", "list secrets", "get secrets", "list pods"]),
     ],
@@ -174,6 +176,29 @@ def test_roles_stop_short(api, account, denied):
         }
         review = api.request("POST", api.path("SubjectAccessReview"), {"spec": spec})
         assert not review["status"]["allowed"], (verb, resource)
+
+
+def test_the_allocator_makes_and_deletes_only_harmless_stand_ins(api):
+    def send(method, body, name=None, namespace=NAMESPACE):
+        headers = {"Impersonate-User": ALLOCATOR}
+        return refusal(api.request, method, api.path("Pod", name, namespace), body, headers=headers)
+
+    template = msgspec.convert(api.get("PodTemplate", TEMPLATE, NAMESPACE), PodTemplate)
+    made = holder(template, "holder", "node", "nvidia.com/gpu")
+    (container,) = made["spec"]["containers"]
+    for change in (
+        {"hostPID": True},
+        {"volumes": [{"name": "v", "secret": {"secretName": "s"}}]},
+        {"containers": [container | {"securityContext": {"privileged": True}}]},
+        {"containers": [container | {"envFrom": [{"secretRef": {"name": "s"}}]}]},
+    ):
+        assert "may have no" in send("POST", made | {"spec": made["spec"] | change})
+    assert "cannot create" in send("POST", made, namespace="default")
+    assert "only stand-ins" in send("POST", pod())
+    api.create(pod(name="other", namespace=NAMESPACE))
+    assert "only stand-ins" in send("DELETE", {}, "other")
+    assert not send("POST", made)
+    assert not send("DELETE", {}, "holder")
 
 
 def test_the_job_is_idempotent_under_its_own_role_and_logs_no_secret(api, gpubus):
