@@ -96,7 +96,7 @@ class Site:
             self.folder / "tls.pem"
         )
 
-    def start(self, *nodes, flags=(), allocator=True):
+    def start(self, *nodes, flags=(), allocator=True, health_flags=()):
         for inventory in inventories(*nodes):
             machine = inventory.machine
             cpu = {"cpu": f"{machine.cpu_millicores}m"} if machine.cpu_millicores else {}
@@ -107,7 +107,7 @@ class Site:
                 labels=machine.labels,
                 taints=taints,
             )
-        self.gpubus.start("health")
+        self.health = self.gpubus.start("health", *health_flags)
         self.start_agent(*nodes)
         if allocator:
             self.allocator = self.start_allocator(*flags)
@@ -219,10 +219,11 @@ class Site:
         return booked
 
     @contextlib.contextmanager
-    def binding_gate(self, judge):
-        """Has the API server put each Binding to `judge(pod name)`, which may take its time.
+    def binding_gate(self, judge, action="binding"):
+        """Has the API server put each Binding, or Eviction, to `judge(pod name)`, which may be slow.
 
-        It returns True to allow, False to deny, or None to make the API server answer 500.
+        It returns True to allow, False to deny, None to make the API server answer 500, or 429
+        to make it answer that.
         """
 
         class Gate(BaseHTTPRequestHandler):
@@ -232,7 +233,9 @@ class Site:
                 ]
                 verdict = False if request["name"] == "probe" else judge(request["name"])
                 review = {"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview"}
-                review["response"] = {"uid": request["uid"], "allowed": bool(verdict)}
+                review["response"] = {"uid": request["uid"], "allowed": verdict is True}
+                if verdict == 429:
+                    review["response"]["status"] = {"code": 429, "message": "slow down"}
                 body = json.dumps(review).encode()
                 self.send_response(500 if verdict is None else 200)
                 self.send_header("Content-Type", "application/json")
@@ -245,10 +248,14 @@ class Site:
 
         def is_in_force():
             binding = {"kind": "Binding", "metadata": {"name": "probe"}, "target": {"name": "n"}}
+            eviction = {
+                "apiVersion": "policy/v1",
+                "kind": "Eviction",
+                "metadata": {"name": "probe"},
+            }
+            path = self.cluster.path("Pod", "probe", subresource=action)
             try:
-                self.cluster.request(
-                    "POST", self.cluster.path("Pod", "probe", subresource="binding"), binding
-                )
+                self.cluster.request("POST", path, binding if action == "binding" else eviction)
             except ApiError as error:
                 return "denied" in str(error)
 
@@ -258,7 +265,7 @@ class Site:
             server.socket = context.wrap_socket(server.socket, server_side=True)
             threading.Thread(target=server.serve_forever, daemon=True).start()
             url = f"https://127.0.0.1:{server.server_port}/"
-            self.cluster.create(webhook_configuration("Validating", url, self.ca, "pods/binding"))
+            self.cluster.create(webhook_configuration("Validating", url, self.ca, f"pods/{action}"))
             wait_until(is_in_force)
             try:
                 yield

@@ -32,7 +32,7 @@ def affinity(kind, key="kubernetes.io/hostname", **labels):
 
 
 def owned(manifest, kind="ReplicaSet", uid="owner"):
-    owners = [{"kind": kind, "uid": uid, "controller": True}]
+    owners = [{"apiVersion": "apps/v1", "kind": kind, "name": uid, "uid": uid, "controller": True}]
     return manifest | {"metadata": manifest["metadata"] | {"ownerReferences": owners}}
 
 

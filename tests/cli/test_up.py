@@ -129,4 +129,6 @@ def test_demo_runs_when_installed_elsewhere(tmp_path, source):
     assert (packages / "gpubus_cli/dashboard/page/index.html").exists()
     story = run(venv / "bin/gpubus", "demo")
     assert story.count("Xid 79: the GPU fell off") >= 4
-    assert story.splitlines()[-1].split()[:2] == ["default/train", "placed"]
+    rows = [line.split()[:2] for line in story.splitlines()]
+    for row in ("notebook placed", "train-1 pending", "batch released", "urgent-1 placed"):
+        assert f"default/{row}".split() in rows

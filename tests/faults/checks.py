@@ -8,6 +8,7 @@ from gpubus.protocol.allocator import WHO, BookedCards, BookedCardsQuery
 from tests.faults.system import CANARY, CARDS, MEMORY_MIB, NODE_OF, SLOTS
 
 CAPACITY = Counter(slots=SLOTS, memory=MEMORY_MIB, cores=100)
+GANG, GANG_SIZE = "gpubus.dev/gang", 2
 
 
 def asked(pod):
@@ -43,14 +44,34 @@ def no_card_overcommitted(pods):
     assert max(holders.values(), default=0) <= 1, f"held twice: {holders.most_common(1)}"
 
 
+def gang_of(pod):
+    return pod["metadata"].get("labels", {}).get(GANG)
+
+
+def workloads(pods):
+    """The pods of each gang, and each other pod by itself. Canaries are left out."""
+    found = defaultdict(list)
+    for pod in pods:
+        if (name := pod["metadata"]["name"]).startswith("pod-"):
+            found[gang_of(pod) or name].append(pod)
+    return list(found.values())
+
+
 def no_pod_stuck(pods, failed):
-    use = booked(pods)
-    for pod in (pod for pod in pods if not given(pod)):
-        count, share = asked(pod)
+    """Nothing waits that would fit as things are or, if urgent, in place of the other pods."""
+    urgent = [pod for pod in pods if pod["spec"]["priority"]]
+    for workload in workloads(pods):
+        waiting = [pod for pod in workload if not given(pod)]
+        if not waiting:
+            continue
+        pod = waiting[0]
+        (count, share), use = asked(pod), booked(urgent if pod in urgent else pods)
+        places = 0
         for node in CARDS.keys() - {CANARY}:
             if pod["spec"].get("nodeName", node) == node:
                 room = [g for g in CARDS[node] if g not in failed and use[g] + share <= CAPACITY]
-                assert len(room) < count, f"{pod['metadata']['name']} is stuck, and fits on {room}"
+                places += len(room) // count
+        assert places < len(waiting), f"{pod['metadata']['name']} is stuck, and fits"
 
 
 async def no_booking_leaked(bus, pods):

@@ -85,6 +85,7 @@ class _Rounds:
         workload = self.workload
 
         async def settled():
+            await _outside_eventually(workload.tidy())
             pods = await _outside_eventually(workload.pods())
             try:
                 await checks.no_fault_lost(self._bus, workload.failed, workload.event_ids)

@@ -7,50 +7,16 @@ from concurrent.futures import ThreadPoolExecutor
 
 from tests.rig import Gpubus, eventually
 from tests.rig.cluster import Cluster
+from tests.rig.link import Link
 from tests.rig.nats import SecureNats
 
 MEMORY_MIB = 24000
 SLOTS = 4
+URGENT = "urgent"
 CANARY = "canary"  # a node that only the probes use
 CARDS = {node: [f"GPU-{node}-{n}" for n in range(5)] for node in ("a", "b")}
 CARDS[CANARY] = ["GPU-canary"]
 NODE_OF = {gpu: node for node, gpus in CARDS.items() for gpu in gpus}
-
-
-class Link:
-    """The allocators' way to the API server, which can be cut."""
-
-    def __init__(self, port):
-        self.open = True
-        self._port = port
-        self._writers = set()
-
-    async def __aenter__(self):
-        self._server = await asyncio.start_server(self._forward, "127.0.0.1", 0)
-        self.url = f"https://127.0.0.1:{self._server.sockets[0].getsockname()[1]}"
-        return self
-
-    async def __aexit__(self, *_):
-        self._server.close()
-        self.cut()
-        await eventually(lambda: not self._writers)
-
-    def cut(self):
-        self.open = False
-        for writer in self._writers:
-            writer.transport.abort()
-
-    async def _forward(self, reader, writer):
-        with contextlib.closing(writer), contextlib.suppress(OSError):
-            far_reader, far_writer = await asyncio.open_connection("127.0.0.1", self._port)
-            await asyncio.gather(self._copy(reader, far_writer), self._copy(far_reader, writer))
-
-    async def _copy(self, reader, writer):
-        self._writers.add(writer)
-        with contextlib.closing(writer), contextlib.suppress(OSError):
-            while self.open and (data := await reader.read(1 << 16)):
-                writer.write(data)
-        self._writers.remove(writer)
 
 
 class System:
@@ -59,7 +25,7 @@ class System:
         self.nats = SecureNats(folder, count=3, program=nats_program)
         # Without a cache, pods are watched in etcd, where a compaction expires the watch.
         self.cluster = Cluster(folder / "cluster", api_flags=["--watch-cache-sizes=pods#0"])
-        self.link = Link(self.cluster.port)
+        self.link = Link(self.cluster.port)  # the allocators' way to the API server
         self._stack = contextlib.AsyncExitStack()
         # A child dies with the thread that started it, so this one lasts the whole run.
         self._starter = ThreadPoolExecutor(1)
@@ -110,7 +76,9 @@ class System:
         fleet.write_text(json.dumps({"nodes": nodes}))
         kubeconfig = self.folder / "linked.kubeconfig"
         direct = self.cluster.kubeconfig.read_text()
-        kubeconfig.write_text(direct.replace(self.cluster.url, self.link.url))
+        kubeconfig.write_text(direct.replace(self.cluster.url, f"https://{self.link.address}"))
+        urgent = {"apiVersion": "scheduling.k8s.io/v1", "kind": "PriorityClass", "value": 100}
+        self.cluster.create(urgent | {"metadata": {"name": URGENT}})
         self.agents = {}
         for node in CARDS:
             labels = {"canary": str(node == CANARY).lower()}
@@ -120,7 +88,7 @@ class System:
                 "node-agent", *flags, "--delivery", "none", env=self.nats.env("agent")
             )
         self.healths = [gpubus.start("health", env=self.nats.env("health")) for _ in range(2)]
-        # A node that is drained for a large pod keeps small ones waiting although they fit.
+        # Cards that are reserved for a large pod keep small ones waiting although they fit.
         flags = ("--kubeconfig", kubeconfig, "--starvation-seconds", 86400)
         env = self.nats.env("allocator")
         self.allocators = [gpubus.start("allocator", *flags, env=env) for _ in range(2)]

@@ -12,7 +12,7 @@ from gpubus.bus.connection import BUS_ERRORS, NobodyAnsweredError
 from gpubus.protocol import subjects
 from gpubus.protocol.agent import Command, Outcome
 from tests.faults import checks
-from tests.faults.system import CANARY, CARDS, NODE_OF
+from tests.faults.system import CANARY, CARDS, NODE_OF, URGENT
 from tests.rig.api import ApiError
 
 API_ERRORS = (ApiError, HTTPError)
@@ -58,7 +58,7 @@ class Workload:
             stop.set()
 
     async def pods(self):
-        """Every listing is checked. Bookings end only when we delete, and we list before that."""
+        """Every listing is checked. We list before each delete, so most bookings are seen."""
         pods = await asyncio.to_thread(self._cluster.list, "Pod", "default")
         checks.no_card_overcommitted(pods)
         for pod in filter(checks.given, pods):
@@ -87,20 +87,44 @@ class Workload:
         while not await _set_within(stop, CHURN_SECONDS):
             with contextlib.suppress(*API_ERRORS):
                 pods = await self.pods()
-                names = [p["metadata"]["name"] for p in pods]
-                names = [name for name in names if name.startswith("pod-")]
-                if len(names) >= POPULATION:
-                    await asyncio.to_thread(self._cluster.delete, "Pod", rng.choice(names))
-                bound = {"nodeName": rng.choice(sorted(CARDS.keys() - {CANARY}))}
-                pod = gpu_pod(
-                    next(self._names),
-                    count=rng.choice((1, 1, 1, 2)),
-                    memory_mib=rng.choice((3000, 6000, 9000, 15000)),
-                    cores=rng.choice((10, 30, 50)),
-                    **bound if rng.random() < 0.15 else {},
-                )
-                await asyncio.to_thread(self._cluster.create, pod)
-                self.counts["pods created"] += 1
+                workloads = checks.workloads(pods)
+                if len(workloads) >= POPULATION:
+                    await self._delete(rng.choice(workloads))
+                for pod in self._random_workload(rng):
+                    await asyncio.to_thread(self._cluster.create, pod)
+                    self.counts["pods created"] += 1
+
+    def _random_workload(self, rng):
+        """A pod or a gang. Some may preempt, and every victim ends at once."""
+        name, draw = next(self._names), rng.random()
+        fields = {
+            "count": rng.choice((1, 1, 1, 2)),
+            "memory_mib": rng.choice((3000, 6000, 9000, 15000)),
+            "cores": rng.choice((10, 30, 50)),
+            "terminationGracePeriodSeconds": 0,
+        } | ({"priorityClassName": URGENT} if rng.random() < 0.2 else {})
+        if draw < 0.15:
+            return [gpu_pod(name, nodeName=rng.choice(sorted(CARDS.keys() - {CANARY})), **fields)]
+        if draw > 0.3:
+            return [gpu_pod(name, **fields)]
+        self.counts["gangs created"] += 1
+        gang = {
+            "labels": {checks.GANG: name},
+            "annotations": {"gpubus.dev/gang-size": str(checks.GANG_SIZE)},
+        }
+        members = [gpu_pod(f"{name}-{n}", **fields | {"count": 1}) for n in range(checks.GANG_SIZE)]
+        return [one | {"metadata": one["metadata"] | gang} for one in members]
+
+    async def _delete(self, pods):
+        for pod in pods:
+            with contextlib.suppress(ApiError):  # It may have been preempted.
+                await asyncio.to_thread(self._cluster.delete, "Pod", pod["metadata"]["name"])
+
+    async def tidy(self):
+        """Deletes what is left of gangs that a fault kept us from creating or deleting whole."""
+        for pods in checks.workloads(await self.pods()):
+            if checks.gang_of(pods[0]) and len(pods) < checks.GANG_SIZE:
+                await self._delete(pods)
 
     async def _trouble(self, gpu, rng, stop):
         while not await _set_within(stop, rng.expovariate(1)):

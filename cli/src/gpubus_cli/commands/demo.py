@@ -80,13 +80,11 @@ class _Story:
 
     async def play(self) -> None:
         bus = self._bus
-        *chat, train = read_manifests([_STORY / "pods.yaml"]).pods
+        *chat, notebook = read_manifests([_STORY / "pods.yaml"]).pods
         await self._until_healthy()
         async with (
             bus.listen(subjects.HEALTH(), DeviceHealth, self._health.put_nowait),
-            bus.listen(
-                subjects.ALLOCATIONS(None, "train"), Allocation, self._allocations.put_nowait
-            ),
+            bus.listen(subjects.ALLOCATIONS(), Allocation, self._allocations.put_nowait),
         ):
             heading("Two pods share one simulated L4")
             first = await submit_pods(bus, chat[:2])
@@ -109,7 +107,7 @@ class _Story:
             )
 
             heading("The next pod avoids the failed card, and one that needs a whole card waits")
-            print_allocations(await submit_pods(bus, [chat[2], train]), "table")
+            print_allocations(await submit_pods(bus, [chat[2], notebook]), "table")
 
             heading("The fleet")
             print_fleet(await read_fleet(bus))
@@ -120,13 +118,30 @@ class _Story:
             for pod in chat[:2]:
                 await bus.ask(subjects.RELEASE(), pod_name(pod.key), Allocation, WHO)
             await self._command("l4", Command(kind="clear", gpu=card), messages=4)
-            while (allocation := await self._allocations.get()).status != "placed":
-                pass
-            print_allocations([allocation], "table")
+            print_allocations([await self._until(notebook.key, "placed")], "table")
+            await self._gangs()
+
+    async def _gangs(self) -> None:
+        pods = read_manifests([_STORY / "gangs.yaml"]).pods
+        batch, train, urgent = pods[0], pods[1:3], pods[3:]
+        heading("A gang starts whole or not at all. This one is a card short, and holds nothing")
+        print_allocations(await submit_pods(self._bus, [batch, *train]), "table")
+
+        heading("An urgent gang of the same size preempts the batch pod, and starts")
+        placed = await submit_pods(self._bus, urgent)
+        print_allocations([await self._until(batch.key, "released"), *placed], "table")
+
+    async def _until(self, key: str, status: str) -> Allocation:
+        while True:
+            one = await self._allocations.get()
+            if (f"{one.namespace}/{one.name}", one.status) == (key, status):
+                return one
 
     async def _until_healthy(self) -> None:
         view = FleetView()
-        while not all(any(view.healthy_devices(node)) for node in ("l4", "a100")):
+        while not all(
+            any(view.healthy_devices(node)) for node in ("l4", "a100", "h100-0", "h100-1")
+        ):
             await asyncio.sleep(0.05)
             await view.read(self._bus)
 

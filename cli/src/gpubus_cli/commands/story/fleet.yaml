@@ -12,3 +12,7 @@ nodes:
           - {uuid: MIG-gi0-ci0, profile: 1c.3g.40gb, gi: 0, ci: 0, memory: 40960}
           - {uuid: MIG-gi0-ci1, profile: 2c.3g.40gb, gi: 0, ci: 1, memory: 40960}
           - {uuid: MIG-gi1-ci0, profile: 3g.40gb, gi: 1, ci: 0, memory: 40960}
+  - name: h100
+    count: 2
+    devices:
+      - {model: NVIDIA H100, memory: 81920, count: 2, nvlink: a}

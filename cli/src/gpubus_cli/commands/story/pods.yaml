@@ -4,7 +4,7 @@ spec:
   replicas: 3
   template:
     metadata:
-      annotations: {nvidia.com/use-gputype: L4}
+      annotations: {nvidia.com/use-gputype: L4, hami.io/gpu-scheduler-policy: binpack}
     spec:
       containers:
         - name: server
@@ -12,9 +12,9 @@ spec:
             limits: {nvidia.com/gpu: 1, nvidia.com/gpumem: 6Gi}
 ---
 kind: Pod
-metadata: {name: train}
+metadata: {name: notebook, annotations: {nvidia.com/use-gputype: L4}}
 spec:
   containers:
-    - name: trainer
+    - name: notebook
       resources:
         limits: {nvidia.com/gpu: 1}

@@ -294,8 +294,12 @@ class Scheduler:
             if booking.pod.gang and not was_evicted:
                 self._keep_place(pod, now)
         if self.leading and ((entry and entry.waiting) or (booking and booking.uses)):
-            reason = "preempted" if was_evicted else "released"
-            ended = outcomes.not_placed(pod, "released", reason, "the pod has ended")
+            why = (
+                ("preempted", "it was preempted")
+                if was_evicted
+                else ("released", "the pod has ended")
+            )
+            ended = outcomes.not_placed(pod, "released", *why)
             states.actions.append(Report(pod, ended))
 
     def _keep_place(self, lost: Pod, now: float) -> None:
