@@ -220,7 +220,7 @@ class Site:
 
     @contextlib.contextmanager
     def binding_gate(self, judge, action="binding"):
-        """Has the API server put each Binding, or Eviction, to `judge(pod name)`, which may be slow.
+        """Has the API server put each Binding or Eviction to `judge(pod name)`, however slow.
 
         It returns True to allow, False to deny, None to make the API server answer 500, or 429
         to make it answer that.

@@ -232,3 +232,15 @@ def test_only_our_cdi_spec_grants_a_card():
 def test_a_copied_assignment_is_dropped():
     copied = {"gpubus.dev/devices": "{}", "hami.io/vgpu-node": "n", "team": "a"}
     assert admitted(pod("p", gpu=1, annotations=copied)).metadata.annotations == {"team": "a"}
+
+
+@pytest.mark.parametrize(
+    ("spec", "words"),
+    [
+        ({"initContainers": [container(f"i{n}") for n in range(128)]}, "129 containers"),
+        ({"topologySpreadConstraints": [{}] * 33}, "33 pod affinity terms and spread constraints"),
+        ({"nodeSelector": {str(n): "" for n in range(1025)}}, "1025 requirements"),
+    ],
+)
+def test_a_pod_that_is_too_large_to_schedule_is_refused(spec, words):
+    assert f"the pod has {words}" in str(refusal(pod("p", gpu=1, spec=spec)))
