@@ -35,6 +35,9 @@ spec:
       imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
       priorityClassName: system-node-critical
       enableServiceLinks: false
+      {{- if $real }}
+      hostPID: true # The driver lists only the GPU processes that the caller can see.
+      {{- end }}
       terminationGracePeriodSeconds: 45 # It serves the pods that are bound already.
       tolerations: {{ toJson $agent.tolerations }}
       nodeSelector: {{ toJson $agent.nodeSelector }}

@@ -10,7 +10,8 @@ spec:
     matchLabels: {app.kubernetes.io/name: gpubus}
     matchExpressions:
       - {key: app.kubernetes.io/component, operator: In, values: [agent, health, allocator]}
-  podMetricsEndpoints: [{port: metrics}]
+  # HAMi's series name a tenant by the labels namespace, pod and container.
+  podMetricsEndpoints: [{port: metrics, honorLabels: true}]
 ---
 apiVersion: monitoring.coreos.com/v1
 kind: PrometheusRule

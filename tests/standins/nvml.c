@@ -31,7 +31,7 @@ typedef struct {
     char uuid[96], name[96];
     int64_t present, error, hung, bus, minor, numa, memory_mib, architecture, nvlink_group;
     int64_t mig_enabled, supported_events, recovery_action, ecc_uncorrectable;
-    int64_t remap_pending, remap_failed, energy_mj;
+    int64_t used_mib, remap_pending, remap_failed, energy_mj;
     int64_t reserved_mib, reset_required, retirement_pending, sram_failed, compute_mode;
     int64_t fabric_state, fabric_status, fabric_summary, fabric_mask;
     int64_t clock_reasons, pcie_lanes, performance_state, link_count, persistence;
@@ -141,6 +141,7 @@ typedef struct { unsigned version; uint64_t total, reserved, free, used; } Memor
 int nvmlDeviceGetMemoryInfo_v2(void *handle, Memory2 *out) {
     if (out->version != (2 << 24 | sizeof *out)) return VERSION_MISMATCH;
     CHECK(nvmlDeviceGetMemoryInfo(handle, &out->total));
+    out->used = instance(handle) ? 0 : owner(handle)->used_mib * 1024 * 1024;
     out->reserved = instance(handle) ? 0 : owner(handle)->reserved_mib * 1024 * 1024;
     return OK;
 }

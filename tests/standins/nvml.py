@@ -47,7 +47,7 @@ class Card(ctypes.Structure):
         *_NAMES,
         *_numbers("present error hung bus minor numa memory_mib architecture nvlink_group"),
         *_numbers("mig_enabled supported_events recovery_action ecc_uncorrectable"),
-        *_numbers("remap_pending remap_failed energy_mj"),
+        *_numbers("used_mib remap_pending remap_failed energy_mj"),
         *_numbers("reserved_mib reset_required retirement_pending sram_failed compute_mode"),
         *_numbers("fabric_state fabric_status fabric_summary fabric_mask"),
         *_numbers("clock_reasons pcie_lanes performance_state link_count persistence"),
@@ -101,7 +101,11 @@ class NvmlMachine:
     def __init__(self, folder: Path):
         folder.mkdir(parents=True, exist_ok=True)
         self.folder = folder
-        self.library_folder = build(Path(__file__).with_suffix(".c"), "libnvidia-ml.so.1")
+        self.library_folder = build(
+            Path(__file__).with_suffix(".c"),
+            "libnvidia-ml.so.1",
+            Path(__file__).with_name("nvml_processes.c"),
+        )
         with (folder / "machine").open("w+b") as file:
             file.truncate(ctypes.sizeof(Driver))
             self.driver = Driver.from_buffer(mmap.mmap(file.fileno(), 0))

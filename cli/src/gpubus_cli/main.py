@@ -18,6 +18,7 @@ SECTIONS = {
     },
     "Look": {
         "status": ("gpubus_cli.commands.status:status", "Show each card's health, use and pods."),
+        "top": ("gpubus_cli.commands.top:top", "Show what pods really use of what they booked."),
         "dashboard": ("gpubus_cli.dashboard.server:dashboard", "Serve a live page of the fleet."),
         "watch": ("gpubus_cli.commands.faults:watch", "Follow health messages live."),
         "history": ("gpubus_cli.commands.history:history", "List what has happened to a GPU."),

@@ -45,16 +45,16 @@ def pod_key(use: PodUse) -> str:
 
 
 def _total(name: str, uses: list[PodUse], simulated: bool) -> Total:
-    gpus = [(u.booked_gpus, u.used_cores / ALL_CORES) for u in uses if u.used_cores is not None]
+    gpus = [u.used_cores / ALL_CORES for u in uses if u.used_cores is not None]
     memory = [(u.booked_mib, u.used_mib) for u in uses if u.used_mib is not None]
     return Total(
         name=name,
         pods=len(set(map(pod_key, uses))),
         unmeasured_pods=len({pod_key(u) for u in uses if None in (u.used_mib, u.used_cores)}),
         booked_gpus=round(sum(use.booked_gpus for use in uses), 3),
-        used_gpus=round(sum(used for _, used in gpus), 3) if gpus else None,
+        used_gpus=round(sum(gpus), 3) if gpus else None,
         # One pod's excess does not make up for another's idleness.
-        idle_gpus=round(sum(max(0, had - used) for had, used in gpus), 3) if gpus else None,
+        idle_gpus=round(sum(use.idle_gpus or 0 for use in uses), 3) if gpus else None,
         booked_mib=sum(use.booked_mib for use in uses),
         used_mib=sum(used for _, used in memory) if memory else None,
         idle_mib=sum(max(0, had - used) for had, used in memory) if memory else None,

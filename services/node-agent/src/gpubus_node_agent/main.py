@@ -28,6 +28,8 @@ from gpubus_node_agent.settings import AgentSettings
 from gpubus_node_agent.store.journal import Journal
 from gpubus_node_agent.store.recovery import recover
 from gpubus_node_agent.uplink import Uplink
+from gpubus_node_agent.usage.metrics import UsageMetrics
+from gpubus_node_agent.usage.service import UsageService
 
 log = structlog.get_logger()
 
@@ -59,6 +61,8 @@ async def run(settings: AgentSettings) -> None:
 async def _serve(nodes: list[Node], settings: AgentSettings) -> None:
     """When cancelled, delivery finishes first, while the hardware and the bus are still there."""
     stop = asyncio.Event()
+    usage = UsageService(nodes, settings.usage, scraped=bool(settings.monitoring.metrics_port))
+    REGISTRY.register(UsageMetrics(usage.histories, settings.usage.hami_metrics))
 
     async def surveyed() -> None:
         for node in nodes:
@@ -67,7 +71,7 @@ async def _serve(nodes: list[Node], settings: AgentSettings) -> None:
     async def report() -> None:
         await surveyed()
         async with connect(settings.bus, "gpubus-node-agent", wait=True) as bus:
-            await Uplink(bus, nodes, settings.heartbeat_seconds).run()
+            await together(Uplink(bus, nodes, settings.heartbeat_seconds).run(), usage.serve(bus))
 
     async def serve_kubelet(node: Node) -> None:
         if node.inventory.delivery.mode != "none":
@@ -77,7 +81,7 @@ async def _serve(nodes: list[Node], settings: AgentSettings) -> None:
                     await node.knows_health.wait()
             await deliver(settings.delivering, node, stop)
 
-    jobs = [report(), *(node.hardware.run() for node in nodes)]
+    jobs = [report(), usage.measure(), *(node.hardware.run() for node in nodes)]
     if not settings.fleet and has_cluster(settings.delivering.kubeconfig):
         jobs.append(follow_gpu_operator(nodes[0], settings.delivering.kubeconfig))
     reporting = asyncio.create_task(together(*jobs))

@@ -13,10 +13,12 @@ from gpubus.base.errors import UserError, suggest
 from gpubus.cards import Card
 from gpubus.model.ascend import Chip
 from gpubus.model.devices import Gpu, LogicalDevice, owner_uuid
+from gpubus.pods.tenants import Tenant
 from gpubus.protocol.agent import Command, Event, EventKind, Outcome, Receipt, Source
 from gpubus.protocol.health import NodeHealth
 from gpubus.protocol.inventory import Delivery, Inventory, NvidiaPlugin
 from gpubus.protocol.messages import encode
+from gpubus_node_agent.driver.samples import Sampled
 from gpubus_node_agent.store.event_queue import EventQueue
 from gpubus_node_agent.store.journal import Journal
 from gpubus_node_agent.store.suspects import describe, may_reach
@@ -84,6 +86,8 @@ class Node:
         self.surveyed = asyncio.Event()  # The first inventory and start-up checks are recorded.
         self.knows_health = asyncio.Event()  # Only a node that serves a kubelet follows it.
         self.on_event: Callable[[Node], None] = lambda _: None
+        self.samples: dict[str, tuple[float, Sampled]] = {}  # by GPU, with the monotonic time
+        self.tenants: Callable[[], list[Tenant] | None] = lambda: None  # None: not known
         self._published: Inventory | None = None
         self._progressed = Signal()
         self._journal = journal

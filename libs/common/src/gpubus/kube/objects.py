@@ -225,6 +225,7 @@ class ContainerStatus(Part, frozen=True):
     name: str
     state: ContainerState = ContainerState()
     restart_count: int = 0
+    container_id: str = field(default="", name="containerID")  # such as containerd://ID
     allocated_resources: dict[str, str] = {}
     resources: Resources | None = None
 

@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
+from gpubus.model.devices import ALL_CORES
 from gpubus.protocol.messages import Message
 
 MAX_SPREAD_SECONDS = 3
@@ -46,6 +47,13 @@ class PodUse(_Figures, frozen=True, kw_only=True):
     booked_gpus: float  # the larger of its parts of the GPU's memory and cores
     containers: tuple[ContainerUse, ...] = ()  # those that run
 
+    @property
+    def idle_gpus(self) -> float | None:
+        """Booked, and not computing."""
+        if self.used_cores is None:
+            return None
+        return max(0, self.booked_gpus - self.used_cores / ALL_CORES)
+
 
 class UnassignedProcess(_Figures, frozen=True, kw_only=True):
     """A process on a card that its container was not given, or one that is in no pod."""
@@ -60,6 +68,7 @@ class UnassignedProcess(_Figures, frozen=True, kw_only=True):
 class NodeUsage(Message, frozen=True, kw_only=True):
     node: str
     simulated: bool = False
+    knows_pods: bool = False  # If not, `pods` is empty whatever runs there.
     problems: tuple[str, ...] = ()  # why something is not measured or not steered, for people
     gpus: tuple[GpuUse, ...] = ()
     pods: tuple[PodUse, ...] = ()

@@ -15,7 +15,9 @@ from gpubus.cards import read_cards
 from gpubus.kube.client import Kube
 from gpubus.kube.objects import Pod
 from gpubus.kube.watch import Watch
+from gpubus.pods.assignment import ContainerDevices
 from gpubus.pods.resource_names import ResourceNames
+from gpubus.pods.tenants import Tenant
 from gpubus.protocol.inventory import Delivery, Enforcement
 from gpubus_node_agent.delivery.cdi import limits, nvidia_spec
 from gpubus_node_agent.delivery.cdi.edits import NodeDevices, WithheldError
@@ -75,6 +77,14 @@ class Mode(ABC):
         """What the allocator should know. It is asked after every refresh."""
 
     @abstractmethod
+    def given_to(self, pod: Pod) -> ContainerDevices: ...
+
+    def tenants(self) -> list[Tenant] | None:
+        if not self.pod_watch.synced.is_set():
+            return None
+        return [Tenant(pod, self.given_to(pod)) for pod in self.pods.values()]
+
+    @abstractmethod
     async def serve(self, stop: asyncio.Event) -> None: ...
 
     async def run(self, stop: asyncio.Event) -> None:
@@ -84,6 +94,7 @@ class Mode(ABC):
             self.spawn(self.pod_watch.run())
             await self.check_runtime()
             await self.refresh()
+            self.host.tenants = self.tenants
             self.spawn(self._keep_fresh())
             self.spawn(self._wake_when_synced())
             self.spawn(self._follow_runtime())

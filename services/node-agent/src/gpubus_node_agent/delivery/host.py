@@ -6,11 +6,14 @@ from typing import Protocol
 from gpubus.cards import Card
 from gpubus.model.ascend import Chip
 from gpubus.model.devices import Gpu, LogicalDevice
+from gpubus.pods.tenants import Tenant
 from gpubus.protocol.inventory import Delivery, Inventory, NvidiaPlugin
 
 
 class Host(Protocol):
     """The node as delivery sees it: its inventory, its health and its device files."""
+
+    tenants: Callable[[], list[Tenant] | None]  # Delivery sets it, for the measuring of use.
 
     @property
     def inventory(self) -> Inventory: ...

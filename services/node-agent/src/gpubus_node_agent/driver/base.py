@@ -10,6 +10,7 @@ from msgspec import Struct
 
 from gpubus.model.devices import Gpu
 from gpubus.protocol.agent import Reading
+from gpubus_node_agent.driver.samples import Sampled
 
 
 class BackendError(Exception):
@@ -94,6 +95,9 @@ class Backend(Protocol):
 
     def execute(self, uuid: str, command: GpuCommand) -> object:
         """Called on the card's own thread, so never during its poll."""
+
+    def sample(self, uuid: str, period_seconds: float) -> Sampled:
+        """What an attached card's processes hold now, and have computed over that time."""
 
     def wait(self, timeout_seconds: float) -> Xid | str | None:
         """An Xid, the UUID of a card worth polling now, or None. An error polls every card."""

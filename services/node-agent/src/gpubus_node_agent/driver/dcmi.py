@@ -12,6 +12,7 @@ from gpubus.protocol.agent import Alarm, Reading
 from gpubus_node_agent.driver.base import BackendError, CardLostError, GpuCommand, PolledGpu
 from gpubus_node_agent.driver.dcmi_library import Address, Dcmi
 from gpubus_node_agent.driver.dcmi_vnpus import VnpuOwnership
+from gpubus_node_agent.driver.samples import Sampled
 
 _CHIPS_PER_HCCS_RING = 4
 _NOT_FOUND = 0xFFFFFFFF
@@ -96,6 +97,9 @@ class DcmiBackend:
 
     def execute(self, uuid: str, command: GpuCommand) -> object:
         raise BackendError(f"an Ascend chip does not take {type(command).__name__}")
+
+    def sample(self, uuid: str, period_seconds: float) -> Sampled:
+        return Sampled(uuid, problem="use is not measured on Ascend chips")
 
     def wait(self, timeout_seconds: float) -> None:
         time.sleep(timeout_seconds)

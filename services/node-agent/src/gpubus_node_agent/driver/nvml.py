@@ -23,7 +23,9 @@ from gpubus_node_agent.driver.base import (
     Xid,
 )
 from gpubus_node_agent.driver.nvml_library import LIBRARY, preload
+from gpubus_node_agent.driver.nvml_samples import sample
 from gpubus_node_agent.driver.nvml_signs import SignReader, optional, pci_address
+from gpubus_node_agent.driver.samples import Sampled
 
 _XID_EVENT = pynvml.nvmlEventTypeXidCriticalError
 # These carry no data, and only prompt a poll.
@@ -170,6 +172,10 @@ class NvmlBackend:
                 caps = map(_capability_node, (gi / "access", gi / f"ci{part.ci}/access"))
                 nodes[part.uuid] = (*nodes[gpu.uuid], *caps)
         return nodes
+
+    def sample(self, uuid: str, period_seconds: float) -> Sampled:
+        with _translated("listing processes"):
+            return sample(uuid, self._handles[uuid], period_seconds)
 
     def wait(self, timeout_seconds: float) -> Xid | str | None:
         with _translated("waiting for events"):

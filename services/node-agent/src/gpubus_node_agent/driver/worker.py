@@ -30,6 +30,7 @@ from gpubus_node_agent.driver.base import (
     ResetRequiredError,
     Xid,
 )
+from gpubus_node_agent.driver.samples import Sampled
 
 _WAIT_SECONDS = 1.0
 _RETRY_SECONDS = 1.0
@@ -46,6 +47,7 @@ class Options(Struct, frozen=True, kw_only=True):
     vnpu_dir: str | None = None
     poll_seconds: float
     hang_seconds: float
+    sample_seconds: float | None = None
 
 
 class PollNow(Struct, frozen=True, tag=True):
@@ -92,7 +94,7 @@ class NoDriver(Struct, frozen=True, tag=True):
     why: str
 
 
-Report = Surveyed | Polled | Ran | Xid | NoDriver
+Report = Surveyed | Polled | Ran | Sampled | Xid | NoDriver
 
 
 class _Worker:
@@ -187,6 +189,19 @@ class _Worker:
         wake = threading.Event()
         if self._wake.setdefault(gpu, wake) is wake:
             self._start(self._poll, gpu, wake)
+            if self._options.sample_seconds:
+                self._start(self._sample, gpu, wake, self._options.sample_seconds)
+
+    def _sample(self, gpu: str, wake: threading.Event, period_seconds: float) -> None:
+        """Apart from the polls: whatever goes wrong here says nothing of the card's health."""
+        self._surveyed.wait()
+        while self._wake.get(gpu) is wake:
+            try:
+                sampled = self._backend.sample(gpu, period_seconds)
+            except Exception as error:
+                sampled = Sampled(gpu, problem=str(error) or repr(error))
+            self._send(sampled)
+            time.sleep(period_seconds - time.monotonic() % period_seconds)
 
     def _poll(self, gpu: str, wake: threading.Event) -> None:
         self._surveyed.wait()

@@ -10,6 +10,7 @@ import msgspec
 
 from gpubus.protocol.messages import encode
 from gpubus_node_agent.driver.base import BackendError, DriverUnavailableError, GpuCommand, Xid
+from gpubus_node_agent.driver.samples import Sampled
 from gpubus_node_agent.driver.worker import (
     NoDriver,
     Options,
@@ -69,7 +70,7 @@ class WorkerClient:
         if not self._input.is_closing():
             self._input.write(encode(PollNow(gpu, self._wanted[gpu])) + b"\n")
 
-    async def receive(self) -> Surveyed | Polled | Xid:
+    async def receive(self) -> Surveyed | Polled | Sampled | Xid:
         while isinstance(report := await self._read(), Ran):
             if (waiting := self._running.get(report.request)) and not waiting.done():
                 waiting.set_result(report)

@@ -12,6 +12,7 @@ from gpubus.base.errors import UserError
 from gpubus.kube.client import has_cluster
 from gpubus.runtime.tasks import first_of, together
 from gpubus_node_agent.driver.base import DriverUnavailableError, GpuCommand, Xid
+from gpubus_node_agent.driver.samples import Sampled
 from gpubus_node_agent.driver.worker import Options, Polled, Surveyed
 from gpubus_node_agent.driver.worker_client import WorkerClient, start_worker
 from gpubus_node_agent.hardware.monitor import Monitor
@@ -38,6 +39,7 @@ class RealHardware:
     ) -> None:
         self._node = node
         self._settings = settings.hardware
+        self._sample_seconds = settings.usage.usage_seconds
         self._ascend_chips = settings.ascend_chips
         self._vnpu_dir = settings.delivering.vnpu_dir
         # In a cluster the driver may still be being built, and exiting would only be a crash loop.
@@ -143,6 +145,7 @@ class RealHardware:
             vnpu_dir=str(self._vnpu_dir),
             poll_seconds=settings.poll_seconds,
             hang_seconds=settings.hang_seconds,
+            sample_seconds=self._sample_seconds,
         )
         self._driver_open = True
         try:
@@ -205,6 +208,8 @@ class RealHardware:
             report = await worker.receive()
             if isinstance(report, Xid):
                 self._monitor.on_xid(report)
+            elif isinstance(report, Sampled):
+                self._node.samples[report.gpu] = time.monotonic(), report
             elif isinstance(report, Polled):
                 self._polled_at[report.gpu] = time.monotonic()
                 if report.lost:

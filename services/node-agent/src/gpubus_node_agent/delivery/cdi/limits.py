@@ -1,6 +1,7 @@
 """What keeps a container to its part of a card: HAMi-core or MPS."""
 
 from collections.abc import Sequence
+from pathlib import PurePosixPath
 
 from gpubus.cards import Card
 from gpubus.model.devices import ALL_CORES
@@ -15,6 +16,7 @@ CardDevice = tuple[Card, AssignedDevice]
 
 _HAMI_HOME = "/usr/local/vgpu"
 _HAMI_LIBRARY = f"{_HAMI_HOME}/libvgpu.so"
+USAGE_FILE = PurePosixPath(_HAMI_HOME, "usage.cache")
 _READ_ONLY = ("ro", "nosuid", "nodev", "bind")
 _WRITABLE = ("rw", "nosuid", "nodev", "bind")
 
@@ -74,7 +76,7 @@ def _hami_core(oversubscribed: bool, settings: DeliverySettings) -> Edits:
         _bind(settings.work_dir / "vgpulock", "/tmp/vgpulock", _WRITABLE),
     )
     return Edits(mounts=mounts) + variables(
-        CUDA_DEVICE_MEMORY_SHARED_CACHE=f"{_HAMI_HOME}/usage.cache",
+        CUDA_DEVICE_MEMORY_SHARED_CACHE=USAGE_FILE,
         CUDA_OVERSUBSCRIBE=str(oversubscribed).lower(),
     )
 

@@ -64,6 +64,7 @@ class PluginMode(Mode):
         self._expected: dict[str, float] = {}  # nonces not yet in the checkpoint, with a deadline
         self._withheld: dict[str, WithheldError] = {}  # by nonce
         self._foreign = host.inventory.delivery.foreign
+        self._foreign_devices: dict[str, ContainerDevices] = {}
         self._draining = False
 
     async def serve(self, stop: asyncio.Event) -> None:
@@ -118,6 +119,7 @@ class PluginMode(Mode):
                 given = foreign.setdefault(entry.pod_uid, {})
                 devices = foreign_devices(entry, self.devices)
                 given[entry.container] = given.get(entry.container, ()) + devices
+        self._foreign_devices = foreign
         self._foreign = tuple(
             ForeignContainer(uid, container, tuple(device.device for device in devices))
             for uid, given in sorted(foreign.items())
@@ -137,6 +139,10 @@ class PluginMode(Mode):
         )
         self._grants.save(grants)
         self._write_spec([] if self.checkpoint_problem else live, refused)
+
+    def given_to(self, pod: Pod) -> ContainerDevices:
+        uid = pod.metadata.uid
+        return self._grants.by_uid.get(uid) or self._foreign_devices.get(uid, {})
 
     def report(self) -> Delivery:
         tokens = self._advertise()

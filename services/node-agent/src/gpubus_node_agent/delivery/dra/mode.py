@@ -5,8 +5,10 @@ import asyncio
 import structlog
 
 from gpubus.kube.client import ApiError, Kube
+from gpubus.kube.objects import Pod
 from gpubus.model.devices import owner_uuid
 from gpubus.pods.assignment import ContainerDevices
+from gpubus.pods.tenants import ANY_CONTAINER
 from gpubus.protocol.inventory import Delivery
 from gpubus_node_agent.delivery.base import Mode
 from gpubus_node_agent.delivery.cdi.edits import WithheldError, container_edits
@@ -71,6 +73,14 @@ class DraMode(Mode):
                 except WithheldError as error:
                     self._withheld[uid] = str(error)
         self.spec.write(edits, self.devices.shared_edits)
+
+    def given_to(self, pod: Pod) -> ContainerDevices:
+        claims = (claim for claim in self._claims.by_uid.values() if claim.serves(pod))
+        names = {name for claim in claims for some in claim.devices.values() for name in some}
+        if not names:
+            return self._plugin_grants.get(pod.metadata.uid, {})
+        cards = named_cards(self.devices.cards.values())
+        return {ANY_CONTAINER: tuple(cards[name].whole() for name in sorted(names & cards.keys()))}
 
     def report(self) -> Delivery:
         if (wanted := self._offered(can_taint=True)) != self._published:

@@ -1,0 +1,1 @@
+"""Measures what each pod really uses, and steers HAMi-core by it."""
