@@ -116,6 +116,10 @@ admission:
   namespaces: [] # If set, only pods of these namespaces reach the webhook.
   # Users that may still write HAMi's and Huawei's assignment annotations.
   otherAssigners: []
+  # Keeps NVIDIA's and Huawei's runtimes from giving devices to containers that ask for none.
+  hideDevices:
+    enabled: true
+    exceptNamespaces: [kube-system, gpu-operator, nvidia-gpu-operator, nvidia-device-plugin]
 
 networkPolicy:
   enabled: true

@@ -1,4 +1,4 @@
-{{- $names := values .Values.resourceNames | sortAlpha }}
+{{- $names := append (values .Values.resourceNames) "gpubus.dev/share" | sortAlpha }}
 {{- range .Values.ascend.chips }}
 {{- $name := print "huawei.com/" .model }}
 {{- $names = concat $names (list $name (print $name "-memory") (print $name "-core")) }}
@@ -34,3 +34,20 @@ webhooks:
           group, group.exists(container, container.?resources.?requests.orValue({}).exists(name,
           name in {{ toJson $names }} ||
           name.matches("^(nvidia[.]com/(gpu|mig-)|huawei[.]com/Ascend)"))))
+  # Always listed, since the Job gives both their caBundle by name.
+  - name: hide-devices.gpubus.dev
+    admissionReviewVersions: [v1]
+    sideEffects: None
+    failurePolicy: Ignore # Pods without devices start while the allocator is down.
+    timeoutSeconds: 5
+    reinvocationPolicy: IfNeeded
+    clientConfig:
+      service: {name: gpubus-allocator, namespace: {{ .Release.Namespace | quote }}, path: /hide}
+    {{- if .Values.admission.hideDevices.enabled }}
+    rules: {{- include "gpubus.hiding.rules" . | indent 6 }}
+    {{- include "gpubus.hiding.match" . | indent 4 }}
+    matchConditions:
+      - name: could-see-a-device
+        expression: |-
+          {{- include "gpubus.hiding.exposed" true | nindent 10 }}
+    {{- end }}

@@ -185,7 +185,7 @@ def test_a_node(cluster, make_namespaces, nats, gpubus, tmp_path):
     assert ill["driver"].startswith("failed: No GPU driver")
     assert ill["cdi"].endswith("CDI is switched off in containerd. set enable_cdi = true.")
     assert ill["plugins"].startswith("failed") and "at other.sock" in ill["plugins"]
-    assert ill["visible-devices"].startswith("failed")
+    assert ill["visible-devices"].startswith("warning")
 
 
 CONTAINERD = """
@@ -222,7 +222,7 @@ def test_a_runtime_that_obeys_visible_devices(tmp_path, runtime, text, toolkit):
     assert check_visible_devices(tmp_path).status == "ok"
     write(tmp_path, runtime, text)
     found = check_visible_devices(tmp_path)
-    assert found.status == "failed" and f"at the top of /{config}" in found.fix
+    assert found.status == "warning" and f"at the top of /{config}" in found.fix
     write(tmp_path, config, f"{SWITCH} = false\n")
     assert check_visible_devices(tmp_path).status == "ok"
     write(tmp_path, config, "broken")

@@ -86,6 +86,7 @@ def try_as(api, user, method, path, body):
         (pod({"nvidia.com/mig-1g.10gb": 1}), True),
         (pod({"huawei.com/Ascend910B3-memory": 1000}), True),
         (pod({"example.com/cores": 10}), True),
+        (pod({"gpubus.dev/share": 1}), True),
         (pod({"nvidia.com/gpu": 1}, labels={"hami.io/webhook": "ignore"}), False),
     ],
 )
@@ -217,7 +218,8 @@ def test_the_job_is_idempotent_under_its_own_role_and_logs_no_secret(api, gpubus
     gpubus.run(*command, f"--namespace={NAMESPACE}")
 
     assert stored() == first
-    assert webhook["webhooks"][0]["clientConfig"]["caBundle"] in json.dumps(secrets)
+    for hook in webhook["webhooks"]:
+        assert hook["clientConfig"]["caBundle"] in json.dumps(secrets)
     private = [v for one in secrets for k, v in one["data"].items() if k.endswith(("key", "word"))]
     assert len(private) > 10
     for value in private:

@@ -31,6 +31,7 @@ LOGINS = {role: f"gpubus-login-{role}" for role in ROLES}
 SECRETS = (AUTHORITIES, NATS_TLS, ALLOCATOR_TLS, SCHEDULER_TLS, *LOGINS.values(), NATS_USERS)
 
 _WEBHOOK = "/apis/admissionregistration.k8s.io/v1/mutatingwebhookconfigurations/gpubus"
+_HOOKS = ("pods.gpubus.dev", "hide-devices.gpubus.dev")
 
 
 class CredentialsSettings(Settings, frozen=True, kw_only=True):
@@ -67,7 +68,7 @@ async def credentials(options: CredentialsSettings) -> None:
                     await kube.request("PATCH", f"{folder}/{name}", patch, content_type=MERGE_PATCH)
                     log.info("written", secret=name)
             trust = {"caBundle": wanted[ALLOCATOR_TLS]["ca.crt"]}
-            webhooks = {"webhooks": [{"name": "pods.gpubus.dev", "clientConfig": trust}]}
+            webhooks = {"webhooks": [{"name": name, "clientConfig": trust} for name in _HOOKS]}
             await kube.request("PATCH", _WEBHOOK, webhooks, content_type=STRATEGIC_PATCH)
     except ApiError as error:
         raise UserError(f"in the namespace {namespace}: {error}") from error

@@ -18,6 +18,7 @@ from gpubus.protocol.health import Judgement
 from gpubus.protocol.messages import Message
 from gpubus.runtime.election import Election, Term
 from gpubus.runtime.tasks import first_of, together
+from gpubus_allocator.admission.hiding import review_hiding
 from gpubus_allocator.admission.webhook import review
 from gpubus_allocator.bus.announcer import Announcer
 from gpubus_allocator.bus.fleet_feed import fleet_view
@@ -145,7 +146,7 @@ class ClusterService:
         settings, address = self._settings, self._settings.monitoring.listen_address
         cert, key = settings.tls_cert, settings.tls_key
         if settings.webhook_port and cert and key:
-            routes: dict[str, Handler] = {"/mutate": self._mutate}
+            routes: dict[str, Handler] = {"/mutate": self._mutate, "/hide": _hide}
             tls = Credentials(cert, key).server()
             await stack.enter_async_context(serve(address, settings.webhook_port, routes, tls))
         if settings.extender_port:
@@ -176,6 +177,10 @@ class ClusterService:
         scheme = "https" if settings.client_ca else "http"
         host = settings.advertise_address or settings.monitoring.listen_address
         return str(URL.build(scheme=scheme, host=host, port=settings.extender_port))
+
+
+async def _hide(body: bytes) -> object:
+    return review_hiding(body)
 
 
 async def _refuse_local_pods(_: Message) -> Message:
