@@ -149,7 +149,7 @@ def test_a_setting_is_never_ignored(annotations, words):
 
 
 def test_other_refusals():
-    privileged = container("helper") | {"securityContext": {"privileged": True}}
+    privileged = container("helper", gpu=1) | {"securityContext": {"privileged": True}}
     unlimited = container(mib=100) | {"env": [{"name": "CUDA_DISABLE_CONTROL", "value": "true"}]}
     assert refusal(pod("p", container(gpu=1), privileged)).reason == "privileged"
     assert refusal(pod("p", spec={"containers": []})).reason == "no_containers"

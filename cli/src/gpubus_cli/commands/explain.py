@@ -33,7 +33,7 @@ async def explain(options: ExplainSettings) -> None:
         for clause in pod.message.split("; "):
             click.echo(wrapped(clause, "    ", first="  - "))
     elif not explanation.devices:
-        click.echo("It asks for no device.")
+        click.echo(wrapped(f"It is {pod.message}."))
     for held in explanation.devices:
         device = held.device
         memory = f"{device.memory_mib} MiB" if device.memory_mib else "all the memory"

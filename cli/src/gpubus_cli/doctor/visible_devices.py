@@ -36,8 +36,8 @@ def check_visible_devices(root: Path) -> Finding:
         return Finding(
             _CHECK,
             "warning",
-            "NVIDIA's runtime obeys NVIDIA_VISIBLE_DEVICES. Admission overrides it in new pods, but "
-            "one that is older than gpubus, or came while the allocator was down, may see every GPU.",
+            "NVIDIA's runtime obeys NVIDIA_VISIBLE_DEVICES. Admission overrides it, but a pod that "
+            "is older than gpubus, or came while the allocator was down, may see every GPU.",
             f"put `{_SWITCH} = false` at the top of /{accepting[0]}. With the GPU Operator, set "
             f"{_SWITCH.upper().replace('-', '_')}=false in toolkit.env.",
         )

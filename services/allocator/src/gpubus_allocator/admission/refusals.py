@@ -44,6 +44,7 @@ def read_supported(pod: Pod, names: ResourceNames) -> Request:
                 f"container {container_name}: no resource is named {resource}; "
                 f"did you mean {meant}?",
             )
+    _check_misplaced(pod, names)
     request = read_request(pod, names)
     if request.asks:
         annotations = pod.metadata.annotations.items()
@@ -51,6 +52,16 @@ def read_supported(pod: Pod, names: ResourceNames) -> Request:
         for key, value in islice(vendors, _KEYS_COMPARED):
             _check_annotation(key, value, names)
     return request
+
+
+def _check_misplaced(pod: Pod, names: ResourceNames) -> None:
+    """Ignored, such a size would give the pod a whole card, or none."""
+    if key := min(names.sizes.intersection(pod.metadata.annotations), default=None):
+        raise RefusedError(
+            "bad_annotation",
+            f"{key} is a resource, not an annotation; "
+            f"put `{key}: {pod.metadata.annotations[key]}` in the container's resources.limits",
+        )
 
 
 def _check_annotation(key: str, value: str, names: ResourceNames) -> None:
@@ -82,16 +93,16 @@ def check_pod(pod: Pod, request: Request) -> None:
         for ask in request.asks
         if ask.memory_percent < 100 or 0 < ask.cores < ALL_CORES
     }
-    names = set()
+    asking, names = {ask.container for ask in request.asks}, set()
     for container in pod.all_containers:
         if container.name in names:
             raise RefusedError("bad_request", f"two containers are named {container.name}")
         names.add(container.name)
-        if container.security_context.privileged:
+        if container.security_context.privileged and container.name in asking:
             raise RefusedError(
                 "privileged",
                 f"container {container.name}: securityContext.privileged is true, which exposes "
-                "every device; use false in a pod that asks for devices",
+                "every device; use false in a container that asks for devices",
             )
         for variable in container.env if container.name in sharing else ():
             if variable.name == "CUDA_DISABLE_CONTROL" and variable.value.lower() in (

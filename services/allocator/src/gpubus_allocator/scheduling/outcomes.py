@@ -9,6 +9,12 @@ from gpubus.pods.hami import is_assignment_annotation
 from gpubus.protocol.allocations import Allocation
 
 
+def extended_resources(pod: Pod) -> list[str]:
+    """Those that the pod asks for and that Kubernetes does not define itself."""
+    asked = (name for name, amount in pod_demand(pod).items() if amount)
+    return sorted(name for name in asked if "/" in name and "kubernetes.io/" not in name)
+
+
 def placed(
     pod: Pod, node: str, assignment: ContainerDevices, annotations: dict[str, str]
 ) -> Allocation:
@@ -20,6 +26,8 @@ def placed(
         )
         for container, devices in assignment.items()
     )
+    if not given and (others := extended_resources(pod)):
+        given = f"gpubus does not serve its {', '.join(others)}"
     return Allocation(
         namespace=pod.metadata.namespace,
         name=pod.metadata.name,

@@ -39,6 +39,8 @@ def admit_without_cluster(manifest: Pod, ledger: Ledger) -> Pod:
     scheduler = pod.spec.scheduler_name
     if scheduler == EXTENDED or (scheduler in ("", DEFAULT) and not request.asks):
         scheduler = DIRECT
+    if _unserved(pod, ledger):
+        scheduler = DEFAULT  # so that it is left waiting
     annotations = {
         k: v for k, v in pod.metadata.annotations.items() if not is_assignment_annotation(k)
     }
@@ -51,6 +53,8 @@ def admit_without_cluster(manifest: Pod, ledger: Ledger) -> Pod:
 
 def obstacle_without_cluster(pod: Pod, ledger: Ledger) -> Waiting | None:
     """Why the scheduler would not even try to place the pod."""
+    if resource := _unserved(pod, ledger):
+        return Waiting("no_such_device", f"asks for {resource}, which no node serves")
     if pod.spec.node_name:
         node = ledger.nodes.get(pod.spec.node_name)
         if node is None or node.inventory is None:
@@ -60,6 +64,15 @@ def obstacle_without_cluster(pod: Pod, ledger: Ledger) -> Waiting | None:
     elif pod.spec.scheduler_name != DIRECT:
         return Waiting("other_scheduler", f"left to the scheduler {pod.spec.scheduler_name}")
     return None
+
+
+def _unserved(pod: Pod, ledger: Ledger) -> str | None:
+    """A fleet file lists no other plugin's resources, so beside a device of ours they pass."""
+    asked = outcomes.extended_resources(pod)
+    if any(map(ledger.names.is_ours, asked)):
+        return None
+    nodes = ledger.nodes.values()
+    return next((one for one in asked if all(node.free(one) is None for node in nodes)), None)
 
 
 class Plan:

@@ -19,7 +19,7 @@ from gpubus.pods.assignment import ContainerDevices
 from gpubus.pods.resource_names import ResourceNames
 from gpubus.pods.tenants import Tenant
 from gpubus.protocol.inventory import Delivery, Enforcement
-from gpubus_node_agent.delivery.cdi import limits, nvidia_spec
+from gpubus_node_agent.delivery.cdi import extras, limits, nvidia_spec
 from gpubus_node_agent.delivery.cdi.edits import NodeDevices, WithheldError
 from gpubus_node_agent.delivery.cdi.spec import SpecFile
 from gpubus_node_agent.delivery.files import Parsed
@@ -177,7 +177,9 @@ class Mode(ABC):
             enforcement = self._enforcement()
         if not inventory.simulated and any(gpu.vendor == "nvidia" for gpu in inventory.gpus):
             path = self.settings.nvidia_cdi_spec or nvidia_spec.find_spec(self.settings.cdi_dir)
-            if isinstance(found := self._driver.read(path), str):
+            if not isinstance(found := self._driver.read(path), str):
+                found = extras.with_extras(found, self.settings.extras)
+            if isinstance(found, str):
                 problem = found
             else:
                 driver, problem = found, nvidia_spec.why_outdated(found, inventory.driver_version)

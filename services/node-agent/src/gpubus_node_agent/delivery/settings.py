@@ -3,11 +3,25 @@
 from pathlib import Path
 from typing import Annotated, Literal
 
+from msgspec import Meta
+
 from gpubus.base.errors import UserError
 from gpubus.base.settings import Settings, about
 from gpubus.kube.client import has_cluster
 from gpubus.pods.resource_names import ResourceSettings
 from gpubus.protocol.inventory import Enforcement
+
+
+class ExtraDevices(Settings, frozen=True, kw_only=True):
+    """What every container with a card gets besides, under the names that NVIDIA's plugin uses."""
+
+    imex_channel_ids: Annotated[
+        tuple[Annotated[int, Meta(ge=0)], ...], about("An IMEX channel to give with every card.")
+    ] = ()
+    imex_required: Annotated[bool, about("Give no card while such a channel is missing.")] = False
+    gds_enabled: Annotated[bool, about("Give GPUDirect Storage with every card.")] = False
+    gdrcopy_enabled: Annotated[bool, about("Give GDRCopy's device with every card.")] = False
+    mofed_enabled: Annotated[bool, about("Give InfiniBand's devices with every card.")] = False
 
 
 class DeliverySettings(Settings, frozen=True, kw_only=True):
@@ -43,6 +57,7 @@ class DeliverySettings(Settings, frozen=True, kw_only=True):
     nvidia_plugin_default: Annotated[
         str | None, about("The file in that folder for nodes whose label names none.")
     ] = None
+    extras: ExtraDevices = ExtraDevices()
     resources: ResourceSettings = ResourceSettings()
 
     def __post_init__(self) -> None:

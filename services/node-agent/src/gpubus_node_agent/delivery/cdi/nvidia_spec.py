@@ -54,11 +54,11 @@ def card_edits(spec: Spec, uuid: str, nodes: Sequence[str]) -> Edits:
         listed = [node.path for node in device.container_edits.device_nodes]
         if device.name == uuid and set(filter(_CARD_NODE.fullmatch, listed)) == set(nodes):
             return device.container_edits
-    root = _device_root(spec)
+    root = device_root(spec)
     return Edits(device_nodes=tuple(DeviceNode(path=n, host_path=root and root + n) for n in nodes))
 
 
-def _device_root(spec: Spec) -> str:
+def device_root(spec: Spec) -> str:
     """Not empty where the driver runs in a container."""
     for node in spec.container_edits.device_nodes:
         if node.path == "/dev/nvidiactl":
