@@ -39,6 +39,7 @@ SENDERS = {
     s.ALLOCATIONS("ns", "p"): {"allocator"},
     s.PODS("ns", "p"): {"allocator"},
     s.COMMANDS("n"): {"operator"},
+    s.FORGET(): {"operator", "allocator"},
     s.SUBMIT(): {"operator"},
     s.RELEASE(): {"operator"},
     s.EXPLAIN(): PEOPLE,
@@ -66,6 +67,7 @@ HEARERS = {
     s.ALLOCATIONS(): PEOPLE,
     s.RECORDS(): {"health"},
     s.COMMANDS(): {"agent"},
+    s.FORGET(): {"health"},
     s.SUBMIT(): {"allocator"},
     "_INBOX.>": set(),
     **{f"_INBOX_{role}.>": {role} for role in ROLES},
@@ -181,6 +183,9 @@ async def test_everything_works_under_its_own_login_and_through_a_renewal(secure
     assert "placed" in gpubus.run("submit", "-", stdin=pod, env=secure.env("operator")).stdout
     devices = gpubus.json("status", env=secure.env("viewer"))["devices"]
     assert [pod for device in devices for pod in device["pods"]] == ["default/p"]
+    for role in ("operator", "allocator"):
+        refused = gpubus.run("forget", "--node", "n.1", env=secure.env(role), check=False)
+        assert "may be running" in refused.stderr
 
     async with AsyncExitStack() as stack:
         operator = await stack.enter_async_context(connect(secure.settings("operator"), "test"))

@@ -16,6 +16,7 @@ from gpubus.protocol import subjects
 from gpubus.protocol.agent import Event, Hello, Reading
 from gpubus.protocol.health import DeviceHealth
 from gpubus.protocol.messages import encode
+from gpubus_health.gpu_state import GpuState
 from tests.bus.site import Service, command
 from tests.rig import NatsServer, eventually
 
@@ -184,3 +185,26 @@ async def test_a_node_long_gone_is_forgotten_and_may_return(gpubus, settings):
         assert subjects.INVENTORY("n.1") in await stored()
         await eventually(lambda: view.inventories and any(view.healthy_devices("n.1")))
         following.cancel()
+
+
+async def test_all_that_is_stored_of_a_card_long_replaced_is_purged(gpubus, settings):
+    async with connect(settings, "test") as bus:
+        await bus.create_streams()
+        record = GpuState(gpu="GPU-old", last_seen=datetime(2020, 1, 1, tzinfo=UTC))
+        await bus.store(subjects.RECORDS("GPU-old"), record)
+        await bus.jetstream.publish(subjects.HEALTH("n.1", "GPU-old", "GPU-old::0"), b"{}")
+        await bus.jetstream.publish(subjects.HISTORY("GPU-old", "grave"), b"{}")
+
+        async def gpus_stored():
+            streams = ("GPUBUS_HEALTH", "GPUBUS_HISTORY", "GPUBUS_RECORDS")
+            infos = [await bus.jetstream.stream_info(name, "gpubus.>") for name in streams]
+            found = (subject for info in infos for subject in info.state.subjects or ())
+            return {token for subject in found for token in subject.split(".") if "GPU" in token}
+
+        async def is_purged():
+            return "GPU-old" not in await gpus_stored()
+
+        assert not await is_purged()
+        await started(gpubus)
+        await eventually(is_purged)
+        assert "GPU-a" in await gpus_stored()

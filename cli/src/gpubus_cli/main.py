@@ -42,6 +42,7 @@ SECTIONS = {
         "clear": ("gpubus_cli.commands.faults:clear", "Return a GPU to service."),
         "pause": ("gpubus_cli.commands.faults:pause", "Make a node's agent let go of the driver."),
         "resume": ("gpubus_cli.commands.faults:resume", "End a pause."),
+        "forget": ("gpubus_cli.commands.forget:forget", "Retire a node that is gone for good."),
         "inject": ("gpubus_cli.commands.faults:inject", "Raise an Xid on a simulated GPU."),
     },
     "Services and set-up": {

@@ -84,9 +84,10 @@ HEALTH = Role(
         *(f"{_API}.STREAM.UPDATE.{stream.name}" for stream in s.STREAMS),
     ),
     # It hears its own subjects, to notice a deposed leader's writes.
-    hears=(s.EVENTS(), s.HELLO(), s.HEARTBEAT(), s.HEALTH(), s.SUMMARY(), s.RECORDS()),
+    hears=(s.EVENTS(), s.HELLO(), s.HEARTBEAT(), s.FORGET(), s.HEALTH(), s.SUMMARY(), s.RECORDS()),
     reads=_HEALTHS_STREAMS,
-    answers=("health",),  # A standby tests whether the leader is still connected.
+    # A standby tests whether the leader is still connected.
+    answers=("health", "operator", "allocator"),
     creates_streams=True,
 )
 ALLOCATOR = Role(
@@ -94,6 +95,7 @@ ALLOCATOR = Role(
     sends=(
         *(s.ALLOCATIONS(), s.PODS(), f"{_API}.STREAM.PURGE.{s.POD_STREAM.name}"),
         s.WAITING(),  # to learn whether another runs
+        s.FORGET(),
     ),
     hears=(s.HISTORY(), s.SUBMIT(), s.RELEASE(), *_QUERIES),
     reads=(s.FLEET_STREAM, s.POD_STREAM),
@@ -102,7 +104,15 @@ ALLOCATOR = Role(
 )
 OPERATOR = Role(
     "operator",
-    sends=(s.COMMANDS(), s.SUBMIT(), s.RELEASE(), *_QUERIES, _READ_LOCKS, s.USAGE_CALL()),
+    sends=(
+        s.COMMANDS(),
+        s.FORGET(),
+        s.SUBMIT(),
+        s.RELEASE(),
+        *_QUERIES,
+        _READ_LOCKS,
+        s.USAGE_CALL(),
+    ),
     hears=_REPORTS,
     reads=_REPORT_STREAMS,
 )

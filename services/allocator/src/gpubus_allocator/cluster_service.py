@@ -27,6 +27,7 @@ from gpubus_allocator.cluster.failover import as_leader, on_the_leader
 from gpubus_allocator.cluster.pod_store import ClusterPods
 from gpubus_allocator.cluster.watches import ClusterWatches
 from gpubus_allocator.faults.conditions import NodeConditions, PodWarnings
+from gpubus_allocator.faults.deleted_nodes import DeletedNodes
 from gpubus_allocator.faults.eviction import Evictor
 from gpubus_allocator.http.server import Handler, serve
 from gpubus_allocator.http.tls import Credentials
@@ -136,7 +137,7 @@ class ClusterService:
             for subject in (subjects.SUBMIT, subjects.RELEASE):
                 await bus.answer(subject(), Message, _refuse_local_pods)
             log.info("deciding")
-            await self._announcer.run(bus)
+            await together(self._announcer.run(bus), DeletedNodes(self.scheduler.ledger).run(bus))
 
     def _may_decide(self) -> bool:
         term = self._election.term

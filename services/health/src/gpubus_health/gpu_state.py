@@ -51,13 +51,15 @@ class GpuState(Message, frozen=True, kw_only=True):
     revision: int = 0  # of two copies, the higher is the truth
     judged: dict[str, int] = field(default_factory=dict)  # the last `seq` of each recent journal
 
-    node: str | None = None  # None once the card was replaced or written off
+    node: str | None = None  # None once it was replaced or written off, or its node forgotten
     # The boot ids of other nodes that have reported it, and have not yet said that it is gone.
     other_nodes: dict[str, str] = field(default_factory=dict)
     card: Gpu | None = None
     arrived: datetime | None = None  # on this node
     first_slot: str = ""  # its PCI address then; losing a card can shift the others'
     last_seen: datetime | None = None
+    left_at: datetime | None = None  # when it last came to be on no node
+    left_with: str = ""  # the node that was forgotten then, if that was why
     boot: str = ""
     log_read: int = -1  # how far this boot's kernel log has been judged
     log_floor: int = -1  # lines up to here are old

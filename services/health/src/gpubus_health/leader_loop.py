@@ -6,18 +6,20 @@ What was judged but not written is judged again by the next loop, since the agen
 import asyncio
 import time
 from collections.abc import Callable
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from typing import NoReturn
 
 import nats.errors
 import structlog
+from nats.aio.subscription import Subscription
 
-from gpubus.bus.connection import Bus
+from gpubus.base.errors import UserError
+from gpubus.bus.connection import BUS_ERRORS, Bus
 from gpubus.protocol import subjects
 from gpubus.protocol.agent import Event, Heartbeat, Hello, Receipt
-from gpubus.protocol.health import Confirmation, DeviceHealth, NodeHealth
+from gpubus.protocol.health import Confirmation, DeviceHealth, Forget, Forgotten, NodeHealth
 from gpubus.protocol.messages import encode
 from gpubus.runtime.election import Term
 from gpubus.runtime.tasks import together
@@ -57,6 +59,7 @@ class LeaderLoop:
         self._first_heard_at: float | None = None  # of the events that the next write carries
         self._store_changed = False
         self._may_tidy = False
+        self._to_forget: list[tuple[Forget, asyncio.Future[Forgotten]]] = []
 
     async def run(self, on_ready: Callable[[], None]) -> None:
         bus, written = self._bus, self._state.written
@@ -71,6 +74,9 @@ class LeaderLoop:
             await enter(bus.listen(subjects.HELLO(), Hello, self._on_hello))
             await enter(bus.listen(subjects.HEARTBEAT(), Heartbeat, self._on_heartbeat))
             await enter(bus.listen(subjects.EVENTS(), Event, self._on_event))
+            stack.push_async_callback(
+                _end, await bus.answer(subjects.FORGET(), Forget, self._forget)
+            )
             await bus.client.publish(subjects.ROLL_CALL(), encode(Receipt(ask="hello")))
             self._metrics.fleet = self._fleet
             on_ready()
@@ -90,6 +96,13 @@ class LeaderLoop:
         self._first_heard_at = self._first_heard_at or time.monotonic()
         self._fleet.on_event(event, _now())
         self._work.set()
+
+    async def _forget(self, request: Forget) -> Forgotten:
+        """Left to the writer, so that no batch is written between a node's end and its purge."""
+        answer: asyncio.Future[Forgotten] = asyncio.get_running_loop().create_future()
+        self._to_forget.append((request, answer))
+        self._work.set()
+        return await asyncio.shield(answer)
 
     def _on_late_device(self, health: DeviceHealth) -> None:
         """Nothing keeps a message from a live subscriber, so the truth is sent after it."""
@@ -114,6 +127,7 @@ class LeaderLoop:
             misreported, state.misreported = state.misreported, set()
             for gpu in misreported:
                 self._fleet.repeat(gpu)
+            retired = self._retire_nodes()
             taken_at, batch = time.monotonic(), self._fleet.take()
             confirm = self._confirmation_is_due() and self._fleet.is_current()
             try:
@@ -133,9 +147,12 @@ class LeaderLoop:
                     )
             if confirm:
                 await self._store.confirm(taken_at + self._fleet.silence_seconds)
+            for forgotten, gpus, answer in retired:
+                await self._purge(forgotten.node, gpus)
+                answer.set_result(forgotten)
             if self._may_tidy and not self._work.is_set():
                 self._may_tidy = False
-                await self._forget_a_node()
+                await self._tidy()
 
     def _confirmation_is_due(self) -> bool:
         silence = self._fleet.silence_seconds
@@ -152,15 +169,35 @@ class LeaderLoop:
                 await self._bus.client.publish(subjects.CONFIRMATIONS(), data)
             await asyncio.sleep(min(_CONFIRMATION_SECONDS, shortest))
 
-    async def _forget_a_node(self) -> None:
+    def _retire_nodes(self) -> list[tuple[Forgotten, set[str], asyncio.Future[Forgotten]]]:
+        """For each: the answer, the GPUs to purge, and who waits for that."""
+        requests, self._to_forget, retired = self._to_forget, [], []
+        for request, answer in requests:
+            name, forced = request.node, request.even_if_running
+            try:
+                dropped, kept = self._fleet.retire(name, _now(), even_if_running=forced)
+            except UserError as refusal:
+                answer.set_exception(refusal)
+            else:
+                retired.append((Forgotten(node=name, remembered=(*sorted(kept),)), dropped, answer))
+        return retired
+
+    async def _tidy(self) -> None:
         await self._store.purge_forgotten_summaries()
-        if forgotten := self._fleet.forget_one(_now() - self._state.forget_after):
-            node, gpus = forgotten
-            for gpu in gpus:
-                self._state.written.pop(gpu, None)
-            self._metrics.forget(node)
-            await self._store.purge(node, gpus)
-            log.info("forgot a node that has long been silent", node=node)
+        long_ago = _now() - self._state.forget_after
+        if forgotten := self._fleet.forget_one(long_ago):
+            await self._purge(*forgotten)
+        elif gpu := self._fleet.drop_spare_record(long_ago):
+            self._state.written.pop(gpu, None)
+            await self._store.purge_gpu(gpu)
+
+    async def _purge(self, node: str, gpus: set[str]) -> None:
+        for gpu in gpus:
+            self._state.written.pop(gpu, None)
+        self._metrics.forget(node)
+        await self._store.purge(node, gpus)
+        self._fleet.greet_if_back(node)
+        log.info("forgot a node", node=node)
 
     async def _keep_time(self) -> NoReturn:
         # A tick counts once however long it took, so that neither an outage of the bus nor a pause
@@ -172,6 +209,11 @@ class LeaderLoop:
             self._fleet.on_time_passed(tick_seconds, _now())
             self._may_tidy = True
             self._work.set()
+
+
+async def _end(subscription: Subscription) -> None:
+    with suppress(*BUS_ERRORS):
+        await subscription.unsubscribe()
 
 
 def _now() -> datetime:

@@ -38,7 +38,12 @@ class HealthSettings(BusSettings, frozen=True, kw_only=True):
         ),
     ] = DEFAULT_SILENCE_SECONDS
     forget_days: Annotated[
-        float, about("Drop a node that is silent for this long and has no fault.", gt=0, le=36500)
+        float,
+        about(
+            "Drop a silent node, or a removed card, without a fault after this long.",
+            gt=0,
+            le=36500,
+        ),
     ] = 7
     monitoring: MonitoringSettings = MonitoringSettings()
 

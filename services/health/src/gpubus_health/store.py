@@ -168,11 +168,19 @@ class Store:
         await purge(FLEET_STREAM.name, self._summary_seqs.get(summary), subjects.INVENTORY(node))
         await purge(HEALTH_STREAM.name, subject=subjects.HEALTH(node))
         for gpu in gpus:
-            await purge(HISTORY_STREAM.name, subject=subjects.HISTORY(gpu))
-            await purge(RECORD_STREAM.name, subject=subjects.RECORDS(gpu))
+            await self.purge_gpu(gpu, node)
         # Nobody who follows a stream hears of a purge, so a last summary stays for a moment.
         seq = await self._write_summary(NodeHealth(node=node, groups=(), forgotten=True))
         self._forgotten[summary] = seq, time.monotonic()
+
+    async def purge_gpu(self, gpu: str, node: str | None = None) -> None:
+        """Its device messages go too, unless they went with those of its `node`."""
+        purge = self._bus.jetstream.purge_stream
+        self._require_lead()
+        if node is None:
+            await purge(HEALTH_STREAM.name, subject=subjects.HEALTH(None, gpu))
+        await purge(HISTORY_STREAM.name, subject=subjects.HISTORY(gpu))
+        await purge(RECORD_STREAM.name, subject=subjects.RECORDS(gpu))
 
     async def purge_forgotten_summaries(self) -> None:
         for subject, (seq, written_at) in list(self._forgotten.items()):

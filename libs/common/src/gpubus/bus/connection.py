@@ -9,6 +9,7 @@ from urllib.parse import urlsplit
 
 import nats.errors
 from nats.aio.msg import Msg
+from nats.aio.subscription import Subscription
 from nats.js.api import PubAck, StreamConfig
 from nats.js.errors import APIError, NotFoundError
 
@@ -200,7 +201,7 @@ class Bus:
         handler: Callable[[M], Awaitable[Message]],
         *,
         overlap: bool = False,
-    ) -> None:
+    ) -> Subscription:
         """Serves `ask`, in order and, unless they may `overlap`, one request at a time.
 
         A `UserError` is raised again at the asker.
@@ -225,7 +226,7 @@ class Bus:
             if request.reply:
                 await self.client.publish(request.reply, reply, headers=headers)
 
-        await self.client.subscribe(
+        return await self.client.subscribe(
             subject, cb=start if overlap else respond, pending_bytes_limit=_MAX_QUEUED_BYTES
         )
 

@@ -11,6 +11,7 @@ from gpubus.protocol.messages import VERSION, Message
 
 State = Literal["healthy", "unhealthy", "unknown"]
 
+WHO = "the health service"
 DEFAULT_SILENCE_SECONDS = 30
 UNCONFIRMED = "unconfirmed"  # the reason of a healthy verdict that has expired
 HEALTH_AWAY = (
@@ -104,6 +105,18 @@ class DiskFull(Message, frozen=True, kw_only=True):
     """Sent, and never stored, while JetStream refuses health's writes for lack of room."""
 
     cause: str  # in NATS's words
+
+
+class Forget(Message, frozen=True, kw_only=True):
+    """Asks health to drop a node that is gone."""
+
+    node: str
+    even_if_running: bool = False  # its agent, which then brings it back
+
+
+class Forgotten(Message, frozen=True, kw_only=True):
+    node: str
+    remembered: tuple[str, ...]  # the GPUs that have a fault or a hold
 
 
 class Judgement(DeviceGroup, frozen=True, kw_only=True):

@@ -1,17 +1,16 @@
 """Judges what the agents send, node by node."""
 
-from collections.abc import Mapping
 from datetime import datetime
 from functools import partial
 from itertools import filterfalse, takewhile
 
 from msgspec.structs import replace
 
+from gpubus.base.errors import UserError, suggest
 from gpubus.protocol.agent import Event, Heartbeat, Hello, Progress
 from gpubus.protocol.health import NodeHealth
 from gpubus.protocol.messages import BadMessageError, decode
 from gpubus_health import verdicts
-from gpubus_health.faults import DegradedOut
 from gpubus_health.fleet_health.batch import Batch, Reply
 from gpubus_health.fleet_health.clashes import (
     NAME_CLASH,
@@ -22,7 +21,8 @@ from gpubus_health.fleet_health.clashes import (
     uuid_clash,
 )
 from gpubus_health.fleet_health.node import NodeState
-from gpubus_health.gpu_state import Fault, GpuState, UnknownCause
+from gpubus_health.fleet_health.records import Records, replaces, unreadable
+from gpubus_health.gpu_state import GpuState, UnknownCause
 from gpubus_health.policy import Policy
 from gpubus_health.transitions import Change, is_next, mark_judged, step
 from gpubus_health.verdicts import CATCHING_UP, Groups
@@ -35,9 +35,9 @@ class FleetHealth:
     """Every node's and GPU's state. It takes agents' messages, and collects what to publish."""
 
     def __init__(self, policy: Policy, silence_seconds: float) -> None:
-        self.records: dict[str, GpuState] = {}
+        self._records = Records(policy.max_degraded_out)
+        self.records = self._records.by_gpu
         self._policy = policy
-        self._degraded_out = DegradedOut(self.records, policy.max_degraded_out)
         self.silence_seconds = silence_seconds
         self._silent = UnknownCause(
             "agent_silent", f"The node's agent has been silent for {silence_seconds:g} seconds."
@@ -47,7 +47,6 @@ class FleetHealth:
         self._summarise: set[str] = set()
         self._clock = 0.0  # seconds in which the bus was known to work
         self._uuid_clashes: dict[str, set[str]] = {}  # by GPU, two or more nodes
-        self._reported_elsewhere: dict[str, set[str]] = {}  # by node: GPUs with it in `other_nodes`
         # Nodes that are healthy only by an earlier leader's word, and the time left to hear them.
         self._inherited: set[str] = set()
         self._roll_call_seconds = silence_seconds
@@ -159,7 +158,7 @@ class FleetHealth:
             clashing = self._uuid_clashes.get(event.gpu, set())
             if clashing and event.kind == "gone" and before.node == event.node:
                 before = hand_over(before, min(clashing - {event.node}))
-            has_room = self._degraded_out.has_room(event.gpu)
+            has_room = self._records.degraded_out.has_room(event.gpu)
             judge = partial(step, policy=self._policy, may_take_out=has_room)
             record, change = step_from_any_node(before, event, bool(clashing), judge)
             self._keep(record, now)
@@ -222,7 +221,7 @@ class FleetHealth:
     def _look_for_uuid_clashes(self, name: str, now: datetime) -> None:
         """The node is running, so any GPU that it has not reported gone is still there."""
         node = self._nodes[name]
-        for gpu in list(self._reported_elsewhere.get(name, ())):
+        for gpu in list(self._records.reported_elsewhere.get(name, ())):
             record, clashing = self.records[gpu], self._uuid_clashes.get(gpu, set())
             judged = record.judged.get(node.journal, -1)
             if name not in clashing and judged >= node.awaited.get(gpu, 0):
@@ -255,9 +254,56 @@ class FleetHealth:
             if node.silent_seconds >= timeouts_seconds and node.only_silent_before(silent_since):
                 del self._nodes[name]
                 for gpu in node.gpus:
-                    self._index_other_nodes(gpu, self.records.pop(gpu).other_nodes, {})
+                    self._drop_record(gpu)
                 return name, node.gpus
         return None
+
+    def retire(
+        self, name: str, now: datetime, *, even_if_running: bool
+    ) -> tuple[set[str], set[str]]:
+        """Drops a node at once. Returns its GPUs that are dropped too, and those whose records are
+        kept for their faults. Raises `UserError`."""
+        node = self._nodes.get(name)
+        if node is None:
+            raise UserError(f"no node is named {name}{suggest(name, self._nodes)}")
+        quiet_seconds = self.silence_seconds / 3  # two heartbeats
+        if node.silent_seconds < quiet_seconds and not even_if_running:
+            raise UserError(
+                f"the agent of {name} may be running, and would bring the node back; "
+                f"stop it, and try again {quiet_seconds:g} seconds later"
+            )
+        self._fall_silent(name, now)  # A card that another node reports too becomes that one's.
+        records = [self.records[gpu] for gpu in node.gpus]
+        kept = {one.gpu for one in records if one.faults or one.hold or one.locked}
+        for one in records:
+            left = replace(one, node=None, left_at=now, left_with=name, revision=one.revision + 1)
+            self._keep(left, now)
+        dropped = {one.gpu for one in records} - kept
+        for gpu in dropped:
+            self._drop_record(gpu)
+        del self._nodes[name]
+        self._summarise.discard(name)
+        self._batch.summaries[name] = NodeHealth(node=name, groups=())
+        self._batch.replies = {k: one for k, one in self._batch.replies.items() if k[0] != name}
+        return dropped, kept
+
+    def greet_if_back(self, name: str) -> None:
+        """An agent that came back while its node was being purged sends its inventory again."""
+        if name in self._nodes:
+            self._reply(name).ask = "hello"
+
+    def drop_spare_record(self, left_before: datetime) -> str | None:
+        """Returns the GPU, if one that is on no node need no longer be remembered."""
+        if gpu := self._records.spares.due(left_before):
+            self._drop_record(gpu)
+        return gpu
+
+    def _drop_record(self, gpu: str) -> None:
+        self._records.drop(gpu)
+        self._uuid_clashes.pop(gpu, None)
+        self._batch.records.pop(gpu, None)
+        for reply in self._batch.replies.values():
+            reply.gpus.discard(gpu)
 
     def _node(self, name: str) -> NodeState:
         return self._nodes.get(name) or self._nodes.setdefault(name, NodeState())
@@ -266,23 +312,11 @@ class FleetHealth:
         journal = journal or (self._nodes[name].journal if name in self._nodes else "")
         return self._batch.replies.setdefault((name, journal), Reply())
 
-    def _index_other_nodes(
-        self, gpu: str, before: Mapping[str, str], now: Mapping[str, str]
-    ) -> None:
-        for name in now:
-            self._reported_elsewhere.setdefault(name, set()).add(gpu)
-        for name in before.keys() - now.keys():
-            self._reported_elsewhere[name].discard(gpu)
-            if not self._reported_elsewhere[name]:
-                del self._reported_elsewhere[name]
-
     def _keep(self, record: GpuState, now: datetime, *, write: bool = True) -> None:
         before = self.records.get(record.gpu)
-        self.records[record.gpu] = record
-        self._degraded_out.note(record)
-        self._index_other_nodes(
-            record.gpu, before.other_nodes if before else {}, record.other_nodes
-        )
+        if before and before.node and not record.node and record.left_at == before.left_at:
+            record = replace(record, left_at=now, left_with="")
+        self._records.put(record)
         if write:
             self._batch.records[record.gpu] = record
         if before and before.node and before.node != record.node:
@@ -299,10 +333,12 @@ class FleetHealth:
             try:
                 copy = decode(data, GpuState)
             except BadMessageError as error:
-                copy = known if known.revision else _unreadable(progress.gpu, error, now)
+                copy = known if known.revision else unreadable(progress.gpu, error, now)
             elsewhere = known.node not in (None, hello.node) and not known.lost
             if copy.gpu == known.gpu and copy.revision > known.revision and not elsewhere:
                 record = copy
+        if record.node is None and record.left_with == hello.node:
+            record = replace(record, node=hello.node, left_with="", revision=record.revision + 1)
         if progress.judged > record.judged.get(hello.journal, 0):
             record = mark_judged(record, hello.journal, progress.judged)
         if record is not known:
@@ -312,7 +348,7 @@ class FleetHealth:
         """A lost card is no longer missed once a newcomer has taken its slot."""
         records = [self.records[gpu] for gpu in node.gpus]
         for lost in (record for record in records if record.lost):
-            if any(_replaces(other, lost) for other in records):
+            if any(replaces(other, lost) for other in records):
                 self._keep(replace(lost, node=None, revision=lost.revision + 1), now)
 
     def _publish_node(self, name: str, now: datetime) -> None:
@@ -367,17 +403,3 @@ def _by_gpu(groups: Groups) -> dict[str, Groups]:
     for group in groups:
         by_gpu[group.gpu] = (*by_gpu.get(group.gpu, ()), group)
     return by_gpu
-
-
-def _replaces(newcomer: GpuState, lost: GpuState) -> bool:
-    if newcomer.lost or not (newcomer.arrived and lost.card and lost.last_seen):
-        return False
-    return newcomer.first_slot == lost.card.pci and newcomer.arrived > lost.last_seen
-
-
-def _unreadable(gpu: str, error: BadMessageError, now: datetime) -> GpuState:
-    message = f"Its record may hold a fault, and cannot be read ({error}). Run `gpubus clear`."
-    fault = Fault(
-        reason="record_unreadable", action="clear", message=message, event_id="", time=now
-    )
-    return GpuState(gpu=gpu, revision=1, hold=fault)
