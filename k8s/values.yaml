@@ -82,8 +82,8 @@ standIns:
   enabled: true
 
 kueue:
-  # Set it if a ClusterQueue counts nvidia.com/gpumem: what Kueue would miscount is then refused.
-  countsMemory: false
+  # What your ClusterQueues count: cards or memory. What Kueue would miscount is then refused.
+  counts: ""
 
 # A pod that serves the dashboard and has the operator's login for `kubectl exec`.
 console:

@@ -1,4 +1,4 @@
-{{- if .Values.kueue.countsMemory }}
+{{- if .Values.kueue.counts }}
 {{- $names := .Values.resourceNames }}
 # Kueue adds up the figures in a Job's template, which gpubus's webhook has not rewritten.
 apiVersion: admissionregistration.k8s.io/v1
@@ -27,6 +27,13 @@ spec:
         (variables.specs.map(spec, spec.containers) + variables.specs.map(spec, spec.?initContainers.orValue([]))).map(
         group, group.map(one, one.?resources.?limits.orValue({})) + group.map(one, one.?resources.?requests.orValue({})))
   validations:
+    {{- if eq .Values.kueue.counts "cards" }}
+    - expression: >-
+        variables.groups.all(group, group.all(asked, {{ quote $names.gpu }} in asked || "gpubus.dev/share" in asked ||
+        !{{ list $names.memory $names.memoryPercentage $names.cores | toJson }}.exists(size, size in asked)))
+      message: >-
+        Kueue counts cards here, so give {{ $names.gpu }}: 1 beside a share's size
+    {{- else }}
     - expression: >-
         variables.groups.all(group, group.all(asked, !({{ quote $names.memoryPercentage }} in asked) &&
         ({{ quote $names.memory }} in asked || !({{ quote $names.cores }} in asked || "gpubus.dev/share" in asked))))
@@ -45,6 +52,7 @@ spec:
       message: >-
         Kueue counts {{ $names.gpu }} as whole cards here, and {{ $names.memory }} once. Ask for a share of one card
         with {{ $names.memory }} alone, or for whole cards with {{ $names.gpu }} alone
+    {{- end }}
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding

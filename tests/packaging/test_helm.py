@@ -107,6 +107,13 @@ def test_one_install_starts_gpu_pods_through_both_schedulers(site):
     assert set(restarts(site.pods()).values()) == {0}
     assert not [one for one in site.pods() if "forbidden" in site.log(one).lower()]
 
+    def running_holders():
+        found = site.cluster.list("Pod", NAMESPACE, labelSelector="gpubus.dev/stand-in=card")
+        return [one["metadata"]["name"] for one in found if one["status"]["phase"] == "Running"]
+
+    (holder,) = wait_until(running_holders, timeout_s=SLOW_S / 2, interval_s=0.5)
+    assert "NVIDIA_VISIBLE_DEVICES=void" in site.kubectl("exec", holder, "--", "env").split()
+
 
 async def test_a_subscriber_with_the_ready_made_login_hears_of_a_fault(site, tmp_path):
     taken = assigned(site.cluster.get("Pod", "gpubus-first"))["app"][0]["gpu"]

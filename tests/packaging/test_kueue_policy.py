@@ -1,8 +1,7 @@
-"""What the chart refuses when Kueue counts card memory. The API server alone enforces it."""
+"""What the chart refuses for Kueue's sake. The API server alone enforces it."""
 
 from tests.allocator.builders import container, pod
-from tests.packaging import chart
-from tests.peers.test_kueue import job, plain
+from tests.peers.test_kueue import install_policy, job, plain
 from tests.rig import wait_until
 from tests.rig.api import ApiError
 
@@ -18,9 +17,7 @@ def refusal(cluster, manifest):
 
 
 def test_what_kueue_would_miscount_is_refused_with_the_form_to_use(cluster):
-    objects = chart.render(kueue={"countsMemory": True})
-    for kind in ("ValidatingAdmissionPolicy", "ValidatingAdmissionPolicyBinding"):
-        cluster.create(objects[kind, "gpubus-kueue"])
+    install_policy(cluster, "memory")
     wait_until(lambda: "6144 for 6Gi" in refusal(cluster, job("j", mib="6Gi")))
     for manifest, advice in (
         (job("j", gpu=1, mib=6144), "with nvidia.com/gpumem alone"),
@@ -39,3 +36,10 @@ def test_what_kueue_would_miscount_is_refused_with_the_form_to_use(cluster):
         pod("not-queued", gpu=2, mib="6Gi"),
     ):
         assert refusal(cluster, manifest) == ""
+
+
+def test_a_share_cannot_slip_past_a_quota_of_cards(cluster):
+    install_policy(cluster, "cards")
+    wait_until(lambda: "nvidia.com/gpu: 1 beside" in refusal(cluster, job("j", mib=6144)))
+    assert refusal(cluster, job("j", gpu=1, mib="6Gi")) == ""
+    assert refusal(cluster, plain("p", percent=50, resources={SHARE: 1})) == ""

@@ -19,10 +19,11 @@ def path(variable):
     return Path(os.environ[variable])
 
 
-def install_definitions(cluster, folder):
+def install_definitions(cluster, folder, adapt=lambda _: None):
     """Creates the CustomResourceDefinitions in a folder, and waits until they are served."""
     for file in sorted(folder.glob("*.yaml")):
-        cluster.create(yaml.load(file.read_text(), yaml.CSafeLoader))
+        adapt(definition := yaml.load(file.read_text(), yaml.CSafeLoader))
+        cluster.create(definition)
 
     def served():
         for one in cluster.list("CustomResourceDefinition"):

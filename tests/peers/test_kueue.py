@@ -29,6 +29,12 @@ def documented_resources(heading):
     return yaml.safe_load(text.split("```")[1].removeprefix("yaml"))["resources"]
 
 
+def install_policy(cluster, counts):
+    objects = chart.render(kueue={"counts": counts})
+    for kind in ("ValidatingAdmissionPolicy", "ValidatingAdmissionPolicyBinding"):
+        cluster.create(objects[kind, "gpubus-kueue"])
+
+
 def create(cluster, kind, name, **fields):
     metadata = {"name": name}
     made = {"apiVersion": "kueue.x-k8s.io/v1beta2", "kind": kind, "metadata": metadata} | fields
@@ -38,6 +44,15 @@ def create(cluster, kind, name, **fields):
             return cluster.create(made)
 
     wait_until(accepted)
+
+
+def with_conversion(definition):
+    """Kueue wants a conversion webhook to give its authority to. With one version, it is idle."""
+    spec = definition["spec"]
+    spec["versions"] = [one for one in spec["versions"] if one["storage"]]
+    client = {"url": f"https://127.0.0.1:{free_port()}/convert"}
+    webhook = {"conversionReviewVersions": ["v1"], "clientConfig": client}
+    spec["conversion"] = {"strategy": "Webhook", "webhook": webhook}
 
 
 def install_webhooks(site, port):
@@ -57,7 +72,7 @@ def install_webhooks(site, port):
 def kueue(site, resources, quota, *nodes, flavor=None):
     """With one ClusterQueue of that quota, in which higher priority preempts."""
     cluster, port, folder = site.cluster, free_port(), site.folder / "kueue"
-    install_definitions(cluster, path("KUEUE_COMPONENTS") / "crd" / "bases")
+    install_definitions(cluster, path("KUEUE_COMPONENTS") / "crd" / "bases", with_conversion)
     site.start(*nodes, flags=FLAGS)
     site.enable_webhook()
     folder.mkdir()
@@ -85,7 +100,7 @@ def kueue(site, resources, quota, *nodes, flavor=None):
         Process(command, site.folder / "kueue.log", env=env) as program,
         cluster.controller_manager("job", "garbagecollector"),
     ):
-        program.wait_for_output("Serving webhook server", timeout_s=120)
+        program.wait_for_output("Serving webhook server", timeout_s=60)
         install_webhooks(site, port)
         create(cluster, "WorkloadPriorityClass", "urgent", value=100)
         create(cluster, "Topology", "racks", spec={"levels": LEVELS})
@@ -153,6 +168,7 @@ def usage_becomes(site, resource, amount, pending=0):
 
 def test_a_queue_of_cards_admits_and_preempts_jobs_and_pods(site):
     with kueue(site, documented_resources("A quota of cards"), {GPU: 4}, node("n", *[card()] * 6)):
+        install_policy(site.cluster, "cards")
         start(site, job("whole-job", gpu=1))
         start(site, plain("whole-pod", gpu=1))
         start(site, job("share-job", gpu=1, mib="6Gi"))
@@ -170,9 +186,7 @@ def test_a_queue_of_memory_counts_rightly_or_refuses(site):
     cluster, resources = site.cluster, documented_resources("A quota of card memory")
     cards = [card(memory=24576)] * 3
     with kueue(site, resources, {MEMORY: 2 * 24576}, node("n", *cards)):
-        objects = chart.render(kueue={"countsMemory": True})
-        for kind in ("ValidatingAdmissionPolicy", "ValidatingAdmissionPolicyBinding"):
-            cluster.create(objects[kind, "gpubus-kueue"])
+        install_policy(cluster, "memory")
         start(site, job("mib-job", mib=6144))
         start(site, plain("mib-pod", gpu=1, mib=6144))
         start(site, plain("gi-pod", gpu=1, mib="6Gi"))

@@ -5,12 +5,15 @@ from gpubus_allocator.ledger.node import NodeState
 from gpubus_allocator.ledger.tokens import stand_ins_wanted
 from gpubus_allocator.stand_ins.manifests import holder_names
 
+_NODES_SWEPT = 50
+
 
 class Holders:
     """A holder is a stand-in that requests the token of a card which carries shares."""
 
     def __init__(self, ledger: Ledger) -> None:
-        self.changed: set[str] = set()  # nodes to look at
+        self._changed: set[str] = set()  # nodes
+        self._unswept: list[str] = []
         self._ledger = ledger
         self._names: dict[str, set[str]] = {}  # by node: seen, or sent and perhaps created
 
@@ -27,10 +30,17 @@ class Holders:
 
     def review(self, node: str) -> None:
         if node in self._ledger.nodes or node in self._names:
-            self.changed.add(node)
+            self._changed.add(node)
 
     def review_all(self) -> None:
-        self.changed.update(self._ledger.nodes, self._names)
+        self._changed.update(self._ledger.nodes, self._names)
+
+    def due(self) -> set[str]:
+        """The nodes that have changed, and a few more in turn, for what no pod or Node shows."""
+        self._unswept = self._unswept or [*self._ledger.nodes, *self._names]
+        nodes, self._changed = self._changed | {*self._unswept[-_NODES_SWEPT:]}, set()
+        del self._unswept[-_NODES_SWEPT:]
+        return nodes
 
     def wanted(self, name: str) -> set[str]:
         node = self._ledger.nodes.get(name)

@@ -34,7 +34,6 @@ _ROUND_SECONDS = 0.5
 _REST_FACTOR = 9  # so that rounds take a tenth of the time at most
 _GIVE_WAY_SECONDS = 10.0
 _SLICE_SECONDS = 0.002
-_SWEEP_SECONDS = 15.0
 _DELETERS = 4
 
 
@@ -108,21 +107,16 @@ class StandIns:
     async def _rounds(
         self, synced: asyncio.Event, writer: StatusWriter, tell: Callable[[set[str]], None]
     ) -> NoReturn:
-        sweep_at = seconds = 0.0
+        seconds = 0.0
         while True:
             await asyncio.sleep(_REST_FACTOR * seconds)
-            with suppress(TimeoutError):
-                await asyncio.wait_for(self._placing.wait(), _ROUND_SECONDS)
-            with suppress(TimeoutError):
-                await asyncio.wait_for(self._loop.keeping_up.wait(), _GIVE_WAY_SECONDS)
+            await _wait(self._placing, _ROUND_SECONDS)
+            await _wait(self._loop.keeping_up, _GIVE_WAY_SECONDS)
             self._placing.clear()
             if not (synced.is_set() and self._loop.may_decide()):
                 continue
-            if (now := time.monotonic()) >= sweep_at:  # for what no pod or Node shows
-                sweep_at = now + _SWEEP_SECONDS
-                self.holders.review_all()
-                self._store.end_pauses(now)
-            nodes, self.holders.changed = self.holders.changed, set()
+            self._store.end_pauses(time.monotonic())
+            nodes = self.holders.due()
             search = ShortageSearch(self._loop.scheduler, self.machines)
             shortage, seconds = await _in_slices(search.run())
             tell(shortage.beyond_quota)
@@ -187,6 +181,12 @@ class StandIns:
             manifest = manifests.pending(self._template, name, need, self._ledger.names.gpu)
             if name in store.seen or await store.create(manifest):
                 await store.mark_unschedulable(name)
+
+
+async def _wait(event: asyncio.Event, most_seconds: float) -> None:
+    with suppress(TimeoutError):
+        async with asyncio.timeout(most_seconds):
+            await event.wait()
 
 
 async def _in_slices(steps: Generator[None, None, T]) -> tuple[T, float]:
