@@ -1,9 +1,12 @@
 """The stand-ins on a real API server, made from the chart's template."""
 
+import msgspec
 import pytest
 
-from tests.allocator.builders import card, node, pod, quota
+from gpubus_allocator.stand_ins.manifests import TEMPLATE, PodTemplate, pending
+from tests.allocator.builders import card, container, node, pod, quota
 from tests.allocator.story import member
+from tests.allocator.test_shortage import full, needs
 from tests.packaging import chart
 from tests.rig import wait_until
 
@@ -116,3 +119,28 @@ def test_only_pods_that_a_new_node_would_let_in_are_unschedulable(site):
     wait_until(lambda: reasons() == ["Unschedulable", "QuotaExceeded", "GangIncomplete"])
     site.cluster.delete("Pod", "w0")
     wait_until(lambda: site.condition("w1")["reason"] == "Unschedulable")
+
+
+def test_the_api_server_accepts_a_stand_in_with_every_rule_of_its_pod(cluster):
+    install_template(cluster)
+    template = msgspec.convert(cluster.get("PodTemplate", TEMPLATE, NAMESPACE), PodTemplate)
+    required = "requiredDuringSchedulingIgnoredDuringExecution"
+    zoned = {"nodeSelectorTerms": [{"matchExpressions": [{"key": "zone", "operator": "Exists"}]}]}
+    apart = {"topologyKey": "zone", "labelSelector": {"matchLabels": {"app": "a"}}}
+    affinity = {"nodeAffinity": {required: zoned}, "podAntiAffinity": {required: [apart]}}
+    app = container(mib=100, resources={"example.com/nic": 1})
+    app["ports"] = [{"containerPort": 80, "hostPort": 8080}]
+    story = full(labels={"zone": "z"})
+    story.create(pod("p", app, labels={"app": "a"}, spec={"affinity": affinity}))
+    (need,) = needs(story)
+
+    made = cluster.create(pending(template, "room", need, GPU), dryRun="All")
+    assert requests(made) == {"example.com/nic": "1", GPU: "1"}
+    assert made["spec"]["containers"][0]["ports"][0]["hostPort"] == 8080
+    assert made["spec"]["affinity"]["nodeAffinity"] == {required: zoned}
+    from_its_pods, from_its_fellows = made["spec"]["affinity"]["podAntiAffinity"][required]
+    assert from_its_pods == apart | {"namespaces": ["default"]}
+    assert (
+        from_its_fellows["labelSelector"]["matchLabels"].items()
+        < made["metadata"]["labels"].items()
+    )
