@@ -60,7 +60,7 @@ async def latencies_ms(stage, contender, seed):
         await eventually(lambda: name in bound, timeout_s=TIMEOUT_S)
         await stage.kube.request("DELETE", f"{PODS}/{name}", {"gracePeriodSeconds": 0})
 
-    async with stage.fresh_cluster(CARDS_PER_NODE * (1 if contender == PEER else 10)):
+    async with stage.fresh_cluster():
         with ExitStack() as stack:
             if contender == PEER:
                 stack.enter_context(stage.cluster.scheduler())

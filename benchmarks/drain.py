@@ -17,7 +17,6 @@ from benchmarks.chart import write_bar_chart
 from benchmarks.figures import alternating, judge, run, show
 from benchmarks.stage import PODS, TIMEOUT_S, counting_whole_gpus, staged
 from benchmarks.workload import (
-    CARDS_PER_NODE,
     mixed_pod,
     priority_classes,
     production_pod,
@@ -29,20 +28,22 @@ from tests.allocator.site import scheduler_config
 from tests.rig import eventually, free_port
 
 OURS, PEER, BARE, DRA = "gpubus", "kube-scheduler", "bare Binding calls", "DRA sharing"
+LEAN = "gpubus, no stand-ins"
 PLAIN, PRODUCTION, ATTACHED = "plain", "production", "inline disks"
 MIXES = {
     PLAIN: lambda rng, number: mixed_pod(rng, f"p{number}"),
     PRODUCTION: production_pod,
     ATTACHED: lambda rng, number: with_rule(mixed_pod(rng, f"p{number}"), "disk", "any"),
 }
-RUNS = [(mix, who) for mix in MIXES for who in (OURS, PEER)] + [(PLAIN, BARE), (PLAIN, DRA)]
+RUNS = [(mix, who) for mix in MIXES for who in (OURS, PEER)]
+RUNS += [(PLAIN, LEAN), (PRODUCTION, LEAN), (PLAIN, BARE), (PLAIN, DRA)]
 
 
 async def create_pods(stage, who, manifests, seed):
     if who == DRA:
         claims, manifests = zip(*map(dra_peer.claim_and_pod, manifests), strict=True)
         await stage.post_all([*dra_peer.objects(stage.inventories), *claims])
-    elif who != OURS:
+    elif who in (PEER, BARE):
         manifests = list(map(counting_whole_gpus, manifests))
     if any("priorityClassName" in one["spec"] for one in manifests):
         nodes = [one.node for one in stage.inventories]
@@ -65,12 +66,12 @@ async def bind_blindly(stage, manifests):
 async def drain(stage, mix, who, manifests, seed):
     """Pods a second to the last Binding, and to the last write of any kind."""
     pods, port = len(manifests), free_port()
-    tokens = CARDS_PER_NODE * (1 if who in (PEER, BARE) else 10)
+    ours = who in (OURS, LEAN)
     gates = {"DRAConsumableCapacity": True} if who == DRA else {}
-    async with stage.fresh_cluster(tokens, feature_gates=gates), AsyncExitStack() as stack:
-        if who == OURS:
+    async with stage.fresh_cluster(feature_gates=gates), AsyncExitStack() as stack:
+        if ours:
             lead = await stack.enter_async_context(
-                stage.admitting_allocator("--extender-port", port)
+                stage.admitting_allocator("--extender-port", port, stand_ins=who == OURS)
             )
         await create_pods(stage, who, manifests, seed)
         writes, bound = [], {}
@@ -87,18 +88,18 @@ async def drain(stage, mix, who, manifests, seed):
         async with stage.watching("/api/v1/pods", Object, note, on_nodes):
             if who == BARE:
                 await bind_blindly(stage, manifests)
-            elif who != OURS:
+            elif not ours:
                 stack.enter_context(stage.cluster.scheduler())
             elif mix == ATTACHED:
                 stack.enter_context(
                     stage.cluster.scheduler(scheduler_config(f"http://127.0.0.1:{port}"))
                 )
             began = time.perf_counter()
-            if who == OURS:
+            if ours:
                 await lead()
             await eventually(lambda: len(bound) == pods, timeout_s=TIMEOUT_S)
             ended = await stage.quiet(writes)
-        stage.verify(pods, annotated=who == OURS, tokens=tokens)
+        stage.verify(pods, annotated=ours)
     # Through kube-scheduler, the allocator writes before the first Binding.
     first = began if (mix, who) == (ATTACHED, OURS) else min(bound.values())
     return pods / (max(bound.values()) - first), pods / (ended - first)

@@ -119,7 +119,7 @@ def whole_card(name, priority_class, **spec):
 
 async def waits_ms(stage, who):
     """From creation to Binding: the median of single pods, and the last of many at once."""
-    async with stage.fresh_cluster(CARDS_PER_NODE), AsyncExitStack() as stack:
+    async with stage.fresh_cluster(), AsyncExitStack() as stack:
         await stage.post_all(priority_classes())
         if who == OURS:
             await (await stack.enter_async_context(stage.admitting_allocator()))()

@@ -26,7 +26,8 @@ from gpubus_allocator.cluster_service import LEASE
 from gpubus_allocator.ledger.ledger import Ledger
 from tests.allocator import builders
 from tests.allocator.builders import NAMES, inventories, typed, write_fleet
-from tests.allocator.site import webhook_configuration
+from tests.allocator.site import tokens, webhook_configuration
+from tests.allocator.test_stand_ins import NAMESPACE, install_template
 from tests.rig import Gpubus, NatsServer, Process, eventually, free_port, port_open
 from tests.rig.cluster import Cluster
 from tests.rig.nats import nats_program
@@ -35,7 +36,7 @@ PODS = "/api/v1/namespaces/default/pods"
 REQUESTS_IN_FLIGHT = 32
 TIMEOUT_S = 900
 QUIET_SECONDS = 3
-_LEASE = "/apis/coordination.k8s.io/v1/namespaces/default/leases"
+_LEASE = f"/apis/coordination.k8s.io/v1/namespaces/{NAMESPACE}/leases"
 _EMPTY = Ledger(NAMES, in_cluster=True)
 
 
@@ -64,12 +65,10 @@ class Stage:
             following.cancel()
 
     @asynccontextmanager
-    async def fresh_cluster(self, tokens=10 * CARDS_PER_NODE, **options):
+    async def fresh_cluster(self, **options):
         with tempfile.TemporaryDirectory() as folder, Cluster(folder, **options) as self.cluster:
             async with connect_kube(self.cluster.kubeconfig) as self.kube:
-                await self.post_all(
-                    ("/api/v1/nodes", _node(one, tokens)) for one in self.inventories
-                )
+                await self.post_all(("/api/v1/nodes", _node(one)) for one in self.inventories)
                 yield
 
     async def post_all(self, requests):
@@ -90,7 +89,7 @@ class Stage:
             process.kill()
 
     @asynccontextmanager
-    async def admitting_allocator(self, *flags):
+    async def admitting_allocator(self, *flags, stand_ins=True):
         """An allocator whose webhook admits every pod. It places none until what it gives has been
         called, since we have its Lease until then."""
         ca, pem, port = trustme.CA(), self.folder / "tls.pem", free_port()
@@ -111,6 +110,10 @@ class Stage:
             await set_lease(holderIdentity="")
             await eventually(lambda: '"deciding"' in process.output, timeout_s=TIMEOUT_S)
 
+        self.cluster.ensure_namespace(NAMESPACE)
+        if stand_ins:
+            install_template(self.cluster)
+        flags = (*flags, "--lease-namespace", NAMESPACE)
         await self.kube.request("POST", _LEASE, lease)
         renewing = asyncio.create_task(renew())
         with self.allocator(
@@ -118,7 +121,10 @@ class Stage:
         ) as process:
             await eventually(lambda: '"ready"' in process.output, timeout_s=TIMEOUT_S)
             url = f"https://127.0.0.1:{port}/mutate"
-            self.cluster.create(webhook_configuration("Mutating", url, ca, "pods"))
+            configuration = webhook_configuration("Mutating", url, ca, "pods")
+            opt_out = {"key": "hami.io/webhook", "operator": "NotIn", "values": ["ignore"]}
+            configuration["webhooks"][0]["objectSelector"] = {"matchExpressions": [opt_out]}
+            self.cluster.create(configuration)
             probe = builders.pod("probe", gpu=1)
             await eventually(
                 lambda: (
@@ -175,9 +181,9 @@ class Stage:
             await asyncio.sleep(0.1)
         return max(events_at, write_times[-1])
 
-    def verify(self, expected, *, annotated, tokens):
+    def verify(self, expected, *, annotated):
         """All bound, and no node or card over-committed."""
-        pods = msgspec.convert(self.cluster.list("Pod"), list[Pod])
+        pods = msgspec.convert(self.cluster.list("Pod", "default"), list[Pod])
         assert sum(bool(pod.spec.node_name) for pod in pods) == expected
         counts, memory_mib, cores, devices = Counter(), Counter(), Counter(), Counter()
         for pod in pods:
@@ -188,7 +194,7 @@ class Stage:
                 memory_mib[uuid] += claim.memory_mib
                 cores[uuid] += claim.cores
                 devices.update(claim.devices)
-        assert max(counts.values()) <= tokens
+        assert max(counts.values()) <= CARDS_PER_NODE
         if annotated:
             assert max(memory_mib.values()) <= CARD_MIB
             assert max(cores.values()) <= 100
@@ -240,8 +246,9 @@ def counting_whole_gpus(manifest):
     return manifest | {"spec": spec | lists}
 
 
-def _node(inventory, tokens):
-    resources = {"cpu": "192", "memory": "2Ti", "pods": "250", "nvidia.com/gpu": str(tokens)}
+def _node(inventory):
+    resources = {"cpu": "192", "memory": "2Ti", "pods": "250"}
+    resources |= {name: str(count) for name, count in tokens(inventory).items()}
     labels = {"kubernetes.io/hostname": inventory.node} | inventory.machine.labels
     return {
         "metadata": {"name": inventory.node, "labels": labels},
