@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 
 from gpubus.protocol import subjects
 from gpubus.protocol.allocator import WHO, BookedCards, BookedCardsQuery
-from tests.faults.system import CANARY, CARDS, MEMORY_MIB, NODE_OF, SLOTS
+from tests.faults.system import CANARY, CARDS, MEMORY_MIB, NODE_OF, SHARE, SLOTS
 
 CAPACITY = Counter(slots=SLOTS, memory=MEMORY_MIB, cores=100)
 GANG, GANG_SIZE = "gpubus.dev/gang", 2
@@ -15,8 +15,8 @@ def asked(pod):
     """How many cards the pod wants, and what of each."""
     limits = pod["spec"]["containers"][0]["resources"]["limits"]
     count, memory, cores = (
-        int(limits[f"nvidia.com/{name}"].replace("k", "000"))
-        for name in ("gpu", "gpumem", "gpucores")
+        int(limits[name].replace("k", "000"))
+        for name in (SHARE, "nvidia.com/gpumem", "nvidia.com/gpucores")
     )
     return count, Counter(slots=1, memory=memory, cores=cores)
 

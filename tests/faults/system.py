@@ -12,6 +12,7 @@ from tests.rig.nats import SecureNats
 
 MEMORY_MIB = 24000
 SLOTS = 4
+SHARE = "gpubus.dev/share"
 URGENT = "urgent"
 CANARY = "canary"  # a node that only the probes use
 CARDS = {node: [f"GPU-{node}-{n}" for n in range(5)] for node in ("a", "b")}
@@ -81,8 +82,9 @@ class System:
         self.cluster.create(urgent | {"metadata": {"name": URGENT}})
         self.agents = {}
         for node in CARDS:
+            tokens = {"nvidia.com/gpu": len(CARDS[node]), SHARE: SLOTS * len(CARDS[node])}
             labels = {"canary": str(node == CANARY).lower()}
-            self.cluster.create_node(node, allocatable={"nvidia.com/gpu": 1000}, labels=labels)
+            self.cluster.create_node(node, allocatable=tokens, labels=labels)
             flags = ("--fleet", fleet, "--node", node, "--state-dir", self.folder / "state")
             self.agents[node] = gpubus.start(
                 "node-agent", *flags, "--delivery", "none", env=self.nats.env("agent")

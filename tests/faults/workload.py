@@ -12,7 +12,7 @@ from gpubus.bus.connection import BUS_ERRORS, NobodyAnsweredError
 from gpubus.protocol import subjects
 from gpubus.protocol.agent import Command, Outcome
 from tests.faults import checks
-from tests.faults.system import CANARY, CARDS, NODE_OF, URGENT
+from tests.faults.system import CANARY, CARDS, NODE_OF, SHARE, URGENT
 from tests.rig.api import ApiError
 
 API_ERRORS = (ApiError, HTTPError)
@@ -22,8 +22,8 @@ CHURN_SECONDS = 0.1
 
 
 def gpu_pod(name, *, count=1, memory_mib=100, cores=10, canary=False, **spec):
-    limits = {"gpu": count, "gpumem": memory_mib, "gpucores": cores}
-    resources = {"limits": {f"nvidia.com/{key}": str(value) for key, value in limits.items()}}
+    limits = {SHARE: count, "nvidia.com/gpumem": memory_mib, "nvidia.com/gpucores": cores}
+    resources = {"limits": {name: str(amount) for name, amount in limits.items()}}
     spec |= {
         "schedulerName": "gpubus",
         "nodeSelector": {"canary": str(canary).lower()},
