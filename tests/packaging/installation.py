@@ -74,9 +74,9 @@ class Installation:
         data = self.cluster.get("Secret", f"gpubus-{name}", NAMESPACE).get("data", {})
         return {key: base64.b64decode(value) for key, value in data.items()}
 
-    def start(self, pod):
-        """Creates a pod that names no scheduler; returns it running, and what it saw."""
-        pod["spec"].pop("schedulerName", None)
+    def start(self, pod, scheduler=None):
+        """Returns the pod running, and what it saw. With no `scheduler`, the webhook chooses."""
+        pod["spec"]["schedulerName"] = scheduler
 
         def create():
             try:

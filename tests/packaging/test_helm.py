@@ -28,7 +28,6 @@ pytestmark = pytest.mark.timeout(900)
 
 CARDS = [{"uuid": f"GPU-{name}", "model": "NVIDIA L4", "memory": 24576} for name in "ab"]
 SIMULATED = {"simulation": {"devices": CARDS}}
-SPREAD = [{"maxSkew": 1, "topologyKey": "zone", "whenUnsatisfiable": "ScheduleAnyway"}]
 ALLOCATOR = f"gpubus-allocator.{NAMESPACE}.svc"
 
 
@@ -67,9 +66,9 @@ def restarts(pods):
 
 
 def start_through_both_schedulers(site, suffix):
-    for scheduler, spec in (("gpubus", []), ("gpubus-extended", SPREAD)):
-        wanted = simple(f"{scheduler}-{suffix}", gpu(1, 2000), topologySpreadConstraints=spec)
-        started, seen = site.start(wanted)
+    for scheduler, named in (("gpubus", None), ("gpubus-extended", "gpubus-extended")):
+        wanted = simple(f"{scheduler}-{suffix}", gpu(1, 2000))
+        started, seen = site.start(wanted, named)
         assert started["spec"]["schedulerName"] == scheduler
         assert seen.devices == [device["device"] for device in assigned(started)["app"]]
         assert seen.env["CUDA_DEVICE_MEMORY_LIMIT_0"] == "2000m"
