@@ -2,7 +2,7 @@ groups:
   - name: gpubus.alerts
     rules:
       - alert: GpubusCardUnhealthy
-        expr: max by (node, uuid, reason, action) (gpubus_card_problem{state="unhealthy", reason!="held"})
+        expr: max by (node, uuid, reason, action) (gpubus_card_problem{state="unhealthy", reason!="held", action!="none"})
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.uuid }} on {{ $labels.node }} is unhealthy ({{ $labels.reason }})"

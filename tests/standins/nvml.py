@@ -11,6 +11,7 @@ import ctypes
 import mmap
 import os
 import struct
+import sys
 import uuid
 from pathlib import Path
 
@@ -106,6 +107,7 @@ class NvmlMachine:
             "libnvidia-ml.so.1",
             Path(__file__).with_name("nvml_processes.c"),
         )
+        self.cuda_folder = build(Path(__file__).with_name("cuda.c"), "libcuda.so.1")
         with (folder / "machine").open("w+b") as file:
             file.truncate(ctypes.sizeof(Driver))
             self.driver = Driver.from_buffer(mmap.mmap(file.fileno(), 0))
@@ -114,13 +116,20 @@ class NvmlMachine:
         self.driver.newest_fabric_version = 3
         os.mkfifo(folder / "events")
         self._events = (folder / "events").open("r+b", buffering=0)
+        (folder / "proc").mkdir()
+        smi = Path(__file__).with_name("nvidia_smi.py")
+        run = f'PYTHONPATH="{smi.parents[2]}" exec "{sys.executable}" -P "{smi}" "$@"'
+        (folder / "nvidia-smi").write_text(f"#!/bin/sh\n{run}\n")
+        (folder / "nvidia-smi").chmod(0o755)
         self.reboot()
 
     @property
     def env(self):
         """Points an agent at this machine, and away from the real one's kernel log and state."""
         return {
-            "LD_LIBRARY_PATH": str(self.library_folder),
+            "LD_LIBRARY_PATH": f"{self.library_folder}:{self.cuda_folder}",
+            "GPUBUS_NVIDIA_SMI": str(self.folder / "nvidia-smi"),
+            "GPUBUS_PROCESSES": str(self.folder / "proc"),
             "NVML_STANDIN": str(self.folder),
             "GPUBUS_KERNEL_LOG": str(self.folder / "kmsg"),
             "GPUBUS_BOOT_ID_FILE": str(self.folder / "boot_id"),
@@ -145,7 +154,26 @@ class NvmlMachine:
         for field, value in (defaults | fields).items():
             setattr(card, field, value)
         self.add_pci_device(card.pci)
+        information = self.folder / f"proc/driver/nvidia/gpus/{card.pci}.0/information"
+        information.parent.mkdir(parents=True, exist_ok=True)
+        information.write_text(f"Model: \t\t {name}\nDevice Minor: \t {card.minor}\n")
         return card
+
+    def add_process(self, pid, program, *cards, cgroup="0::/system.slice"):
+        """Lists a process that has these cards open. Returns its folder, whose removal ends it."""
+        process = self.folder / "proc" / str(pid)
+        (process / "fd").mkdir(parents=True)
+        (process / "cmdline").write_text(f"/usr/bin/{program}\0--flag\0")
+        (process / "cgroup").write_text(f"{cgroup}\n")
+        for card in cards:
+            name = f"{program.removeprefix('nvidia-')}-{card.minor}"
+            (process / "fd" / name).symlink_to(f"/dev/nvidia{card.minor}")
+        return process
+
+    def lines(self, name):
+        """Of one of the files in which stand-ins note their calls."""
+        path = self.folder / name
+        return path.read_text().splitlines() if path.exists() else []
 
     def add_pci_device(self, pci, driver="nvidia"):
         """A card as /sys/bus/pci/devices lists it, whether or not NVML does."""

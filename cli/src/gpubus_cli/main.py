@@ -38,6 +38,7 @@ SECTIONS = {
         "release": ("gpubus_cli.commands.pods:release", "Free a submitted pod's devices."),
     },
     "Maintenance": {
+        "repair": ("gpubus_cli.commands.repair:repair", "Drain, reset, test and return a GPU."),
         "hold": ("gpubus_cli.commands.faults:hold", "Take a GPU out of service."),
         "clear": ("gpubus_cli.commands.faults:clear", "Return a GPU to service."),
         "pause": ("gpubus_cli.commands.faults:pause", "Make a node's agent let go of the driver."),

@@ -70,7 +70,7 @@ _HEALTHS_STREAMS = (s.FLEET_STREAM, s.HEALTH_STREAM, s.HISTORY_STREAM, s.RECORD_
 AGENT = Role(
     "agent",
     sends=(s.INVENTORY(), s.EVENTS(), s.HELLO(), s.HEARTBEAT(), s.USAGE()),
-    hears=(s.RECEIPTS(), s.ROLL_CALL(), s.COMMANDS(), s.USAGE_CALL()),
+    hears=(s.RECEIPTS(), s.ROLL_CALL(), s.COMMANDS(), s.USAGE_CALL(), s.REPAIR_ORDERS()),
     reads=(s.FLEET_STREAM,),
     answers=("operator",),
 )
@@ -94,6 +94,7 @@ ALLOCATOR = Role(
     "allocator",
     sends=(
         *(s.ALLOCATIONS(), s.PODS(), f"{_API}.STREAM.PURGE.{s.POD_STREAM.name}"),
+        s.REPAIR_ORDERS(),
         s.WAITING(),  # to learn whether another runs
         s.FORGET(),
     ),

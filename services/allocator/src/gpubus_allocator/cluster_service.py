@@ -12,6 +12,7 @@ from gpubus.base.errors import UserError
 from gpubus.bus.connection import connect
 from gpubus.kube.client import Kube
 from gpubus.kube.lease import LeaseLock, own_namespace
+from gpubus.kube.objects import Node
 from gpubus.kube.status_writer import StatusWriter
 from gpubus.protocol import subjects
 from gpubus.protocol.health import Judgement
@@ -29,6 +30,8 @@ from gpubus_allocator.cluster.watches import ClusterWatches
 from gpubus_allocator.faults.conditions import NodeConditions, PodWarnings
 from gpubus_allocator.faults.deleted_nodes import DeletedNodes
 from gpubus_allocator.faults.eviction import Evictor
+from gpubus_allocator.faults.repair_nodes import ClientLabels, Escalations
+from gpubus_allocator.faults.repairs import Repairs
 from gpubus_allocator.http.server import Handler, serve
 from gpubus_allocator.http.tls import Credentials
 from gpubus_allocator.ledger.ledger import Ledger
@@ -62,7 +65,16 @@ class ClusterService:
         pods.make_way = self._stand_ins.make_way
         self._warnings = PodWarnings(self.scheduler, pods)
         conditions = NodeConditions(kube, ledger, self._urgent)
-        self._watches = ClusterWatches(kube, loop, self._stand_ins, conditions.observe)
+        labels = ClientLabels(kube, ledger, settings.repair.client_labels)
+        escalations = Escalations(
+            kube, ledger, self._urgent, settings.repair.escalation_condition, self._may_escalate
+        )
+
+        def on_node(node: Node) -> None:
+            for observer in (conditions, labels, escalations):
+                observer.observe(node)
+
+        self._watches = ClusterWatches(kube, loop, self._stand_ins, on_node)
         self._evictor = Evictor(
             self.scheduler,
             pods,
@@ -70,8 +82,13 @@ class ClusterService:
             running_too=settings.evict_running,
             breaker_percent=settings.eviction_breaker_percent,
         )
+        self._repairs = Repairs(loop, self._evictor.breaker, settings.repair, labels, escalations)
         self._view = fleet_view(
-            loop, conditions.update, self._warnings.update, self._evictor.update
+            loop,
+            conditions.update,
+            self._warnings.update,
+            self._evictor.update,
+            self._repairs.update,
         )
         lock = LeaseLock(kube, namespace, LEASE)
         self._election = Election(lock, self._extender_url())
@@ -137,11 +154,18 @@ class ClusterService:
             for subject in (subjects.SUBMIT, subjects.RELEASE):
                 await bus.answer(subject(), Message, _refuse_local_pods)
             log.info("deciding")
-            await together(self._announcer.run(bus), DeletedNodes(self.scheduler.ledger).run(bus))
+            await together(
+                self._announcer.run(bus),
+                DeletedNodes(self.scheduler.ledger).run(bus),
+                self._repairs.run(bus),
+            )
 
     def _may_decide(self) -> bool:
         term = self._election.term
         return term is not None and term.valid() and self._watches.in_sync()
+
+    def _may_escalate(self) -> bool:
+        return self._may_decide() and not self._evictor.breaker.why_open()
 
     async def _open_ports(self, stack: AsyncExitStack) -> None:
         settings, address = self._settings, self._settings.monitoring.listen_address

@@ -18,6 +18,8 @@ from gpubus.runtime.tasks import together
 from gpubus_allocator.bus.announcer import Announcer
 from gpubus_allocator.bus.fleet_feed import fleet_view
 from gpubus_allocator.cluster_service import ClusterService
+from gpubus_allocator.faults.breaker import Breaker
+from gpubus_allocator.faults.repairs import Repairs
 from gpubus_allocator.ledger.ledger import Ledger
 from gpubus_allocator.metrics import LedgerMetrics
 from gpubus_allocator.queries.handlers import QueryHandlers
@@ -56,7 +58,9 @@ async def _without_cluster(settings: AllocatorSettings, ledger: Ledger) -> None:
         scheduler = Scheduler(ledger, settings.placement.policies, settings.starvation_seconds)
         pods = StandalonePods(bus, announcer, scheduler)
         _export_metrics(scheduler)
-        view = fleet_view(pods.loop)
+        breaker = Breaker(ledger, settings.eviction_breaker_percent)
+        repairs = Repairs(pods.loop, breaker, settings.repair)
+        view = fleet_view(pods.loop, breaker.update, repairs.update)
 
         async def decide() -> None:
             nonlocal not_ready
@@ -67,7 +71,7 @@ async def _without_cluster(settings: AllocatorSettings, ledger: Ledger) -> None:
             await bus.round_trip()  # so that the server knows of our subscriptions
             not_ready = None
             log.info("ready", pods_from="bus")
-            await together(pods.loop.run(), announcer.run(bus), pods.run())
+            await together(pods.loop.run(), announcer.run(bus), pods.run(), repairs.run(bus))
 
         await together(view.follow(bus), decide())
 

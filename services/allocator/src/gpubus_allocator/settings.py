@@ -9,6 +9,7 @@ from gpubus.http.probes import MonitoringSettings
 from gpubus.model.ascend import load_chips
 from gpubus.pods.preferences import Policy
 from gpubus.pods.resource_names import ResourceNames, ResourceSettings
+from gpubus_allocator.faults.repair_settings import RepairSettings
 from gpubus_allocator.placement.place import Policies
 from gpubus_allocator.placement.topology import WELL_KNOWN_LABELS
 
@@ -74,6 +75,7 @@ class AllocatorSettings(Settings, frozen=True, kw_only=True):
             "Evict nothing while more GPUs than this have failed, on several nodes.", ge=0, le=100
         ),
     ] = 25.0
+    repair: RepairSettings = RepairSettings()
 
     def __post_init__(self) -> None:
         if (self.webhook_port or self.client_ca) and not (self.tls_cert and self.tls_key):

@@ -7,6 +7,7 @@ from msgspec import Struct, field
 from gpubus.model.devices import Gpu, LogicalDevice
 from gpubus.protocol.agent import Reading
 from gpubus.protocol.messages import Message
+from gpubus.protocol.repair import Repair
 from gpubus_health.scope import reaches
 
 # These end when their cause does. They say nothing of the card's wear, so they are no strikes.
@@ -73,9 +74,16 @@ class GpuState(Message, frozen=True, kw_only=True):
     memory_xid_at: datetime | None = None
 
     faults: tuple[Fault, ...] = ()
-    hold: Fault | None = None
+    # Each hold has one owner. Only an operator's `clear` ends another's.
+    hold: Fault | None = None  # an operator's
+    repair_hold: Fault | None = None
+    repair: Repair | None = None  # the latest
     strikes: tuple[datetime, ...] = ()
     locked: bool = False  # out until an operator clears it
+
+    @property
+    def is_out(self) -> bool:
+        return bool(self.faults or self.hold or self.repair_hold)
 
     @property
     def lost(self) -> bool:

@@ -231,7 +231,7 @@ def receipts_for(
 
 def _unhealthy_cards(record: GpuState) -> dict[str, str]:
     """A receipt may reach the agent before the summary does, so it too says what is out."""
-    if not (record.faults or record.hold):
+    if not record.is_out:
         return {}
     groups = standing(record, None, datetime.now(UTC))
     return {owner_uuid(d): g.message for g in groups if g.state == "unhealthy" for d in g.devices}

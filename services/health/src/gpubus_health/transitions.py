@@ -12,6 +12,7 @@ from gpubus_health import faults
 from gpubus_health.checks import judge_reading
 from gpubus_health.gpu_state import GpuState
 from gpubus_health.policy import ADVICE, GRAVE, Policy, stated_recovery_action
+from gpubus_health.repairs import judge_step
 from gpubus_health.scope import given
 
 STRIKES_TO_LOCK = 3
@@ -177,8 +178,16 @@ def _hold(state: GpuState, event: Event, _: Policy) -> Step:
 def _clear(state: GpuState, event: Event, _: Policy) -> Step:
     node = None if state.lost else state.node
     state = replace(state, node=node, faults=(), hold=None, locked=False, log_floor=state.log_read)
+    state = replace(state, repair=None, repair_hold=None)
     why = f": {event.text.rstrip('.')}" if event.text else ""
     return state, Change("cleared", f"Cleared by an operator{why}.")
+
+
+def _repair(state: GpuState, event: Event, _: Policy) -> Step:
+    if event.repair is None:
+        return state, None
+    state, said = judge_step(state, event, event.repair)
+    return state, Change(said.reason, said.message, said.action)
 
 
 TRANSITIONS: dict[EventKind, Callable[[GpuState, Event, Policy], Step]] = {
@@ -189,4 +198,5 @@ TRANSITIONS: dict[EventKind, Callable[[GpuState, Event, Policy], Step]] = {
     "gone": _gone,
     "hold": _hold,
     "clear": _clear,
+    "repair": _repair,
 }

@@ -9,6 +9,7 @@ from gpubus.protocol.agent import Event
 from gpubus.protocol.health import DeviceGroup, Judgement
 from gpubus_health.faults import gravest
 from gpubus_health.gpu_state import Fault, GpuState, UnknownCause
+from gpubus_health.repairs import shown_for_repair
 from gpubus_health.scope import reaches
 from gpubus_health.transitions import Change
 
@@ -23,9 +24,12 @@ def standing(state: GpuState, unknown: UnknownCause | None, now: datetime) -> Gr
     if card is None:
         return ()
     open_faults = (*state.faults, state.hold) if state.hold else state.faults
+    unheard = unknown not in (None, CATCHING_UP)
+    if repair := shown_for_repair(state):
+        return (_failed(state, repair, tuple(device.id for device in card.devices), unheard),)
     if not card.devices:  # in MIG mode with no instance
         whole = [fault for fault in open_faults if fault.whole_card]
-        return (_failed(state, gravest(whole), ()),) if whole else ()
+        return (_failed(state, gravest(whole), (), unheard),) if whole else ()
     if unknown is None and state.unmonitored:
         unknown = UnknownCause("unmonitored", f"Faults would go unseen: {state.unmonitored}.")
     unknown = unknown or state.not_ready
@@ -39,14 +43,14 @@ def standing(state: GpuState, unknown: UnknownCause | None, now: datetime) -> Gr
     for device in card.devices:
         members.setdefault(causes.get(device.id), []).append(device.id)
     return tuple(
-        _failed(state, cause, tuple(ids))
+        _failed(state, cause, tuple(ids), unheard)
         if cause
         else _without_fault(state, unknown, now, tuple(ids))
         for cause, ids in members.items()
     )
 
 
-def _failed(state: GpuState, fault: Fault, devices: tuple[str, ...]) -> DeviceGroup:
+def _failed(state: GpuState, fault: Fault, devices: tuple[str, ...], unheard: bool) -> DeviceGroup:
     message = fault.message
     if state.locked and fault.reason != "repeated_faults":
         message += " After repeated failures, it stays out until `gpubus clear`."
@@ -62,6 +66,9 @@ def _failed(state: GpuState, fault: Fault, devices: tuple[str, ...]) -> DeviceGr
         message=message,
         event_id=fault.event_id,
         time=fault.time,
+        repair=state.repair,
+        held=state.hold is not None,
+        unheard=unheard,
     )
 
 
@@ -104,7 +111,10 @@ def _verdict(group: DeviceGroup) -> tuple[object, ...]:
 
 
 def same(before: Groups, after: Groups) -> bool:
-    return [(g.devices, _verdict(g)) for g in before] == [(g.devices, _verdict(g)) for g in after]
+    def summarised(groups: Groups) -> list[object]:
+        return [(g.devices, _verdict(g), g.repair, g.held, g.unheard) for g in groups]
+
+    return summarised(before) == summarised(after)
 
 
 def changed(before: Groups, after: Groups, already_told: set[str]) -> Iterator[DeviceGroup]:
@@ -147,4 +157,5 @@ def judgement(event: Event, change: Change, messages: Groups) -> Judgement:
         detail=event.text if event.kind in ("xid", "fault") else "",
         event_id=event.id,
         time=event.time,
+        repair=event.repair,
     )

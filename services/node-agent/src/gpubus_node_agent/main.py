@@ -4,6 +4,7 @@ import asyncio
 import re
 import socket
 from contextlib import closing, suppress
+from functools import partial
 
 import structlog
 from msgspec.structs import replace
@@ -142,4 +143,5 @@ def _simulated_nodes(settings: AgentSettings, journal: Journal) -> list[Node]:
         chosen = [replace(chosen[0], delivery=delivery)]
     elif settings.delivering.delivery in ("device-plugin", "dra"):
         raise UserError("a kubelet is one node; name it with --node")
-    return [Node(each, journal, simulation.BOOT, chips, simulation.Simulation) for each in chosen]
+    hardware = partial(simulation.Simulation, settings=settings.repair)
+    return [Node(each, journal, simulation.BOOT, chips, hardware) for each in chosen]

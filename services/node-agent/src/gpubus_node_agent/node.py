@@ -2,9 +2,9 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import msgspec
 from msgspec.structs import replace
@@ -18,17 +18,36 @@ from gpubus.protocol.agent import Command, Event, EventKind, Outcome, Receipt, S
 from gpubus.protocol.health import NodeHealth
 from gpubus.protocol.inventory import Delivery, Inventory, NvidiaPlugin
 from gpubus.protocol.messages import encode
+from gpubus.protocol.repair import Rehearsal, RepairOrders
 from gpubus_node_agent.driver.samples import Sampled
 from gpubus_node_agent.store.event_queue import EventQueue
 from gpubus_node_agent.store.journal import Journal
 from gpubus_node_agent.store.suspects import describe, may_reach
 
+T = TypeVar("T")
+
 JUDGEMENT_WAIT_SECONDS = 5
 OPERATOR = "an operator"
 
 
+class Repairs(Protocol):
+    """The repairs of a node's cards. `start` and `cancel` return the repair's id."""
+
+    def start(self, gpu: str, rehearsal: Rehearsal | None = None) -> str: ...
+
+    def cancel(self, gpu: str) -> str: ...
+
+    def before_clear(self, gpu: str) -> None:
+        """Refuses while the GPU is being repaired."""
+
+    def on_orders(self, message: RepairOrders) -> None: ...
+
+
 class Hardware(Protocol):
     """The cards behind a node. It tells the node of them through `record` and `set_gpus`."""
+
+    @property
+    def repairs(self) -> Repairs: ...
 
     async def run(self) -> None: ...
 
@@ -38,8 +57,8 @@ class Hardware(Protocol):
     def before_clear(self, gpu: str) -> None:
         """Records whatever has already happened, so that the clear comes after it."""
 
-    def record_reset(self, gpu: str) -> None:
-        """An operator says that this GPU has been reset."""
+    def record_reset(self, gpu: str, evidence: str) -> None:
+        """This GPU has been reset, though the driver may not show it."""
 
     def poll_all(self) -> None:
         """Reads every card again, without waiting for its turn."""
@@ -79,6 +98,7 @@ class Node:
         make_hardware: Callable[["Node"], Hardware],
     ) -> None:
         self.name = inventory.node
+        self.boot = boot
         self.inventory = inventory
         self.events = EventQueue(self.name, journal, boot)
         self.delayed_xids: Counter[str] = Counter()  # by GPU: seen, but not yet recorded
@@ -92,8 +112,7 @@ class Node:
         self._progressed = Signal()
         self._journal = journal
         # Remembered, so that a restart while the bus is away hands out no broken card.
-        remembered = journal.named(self.name).get("unhealthy", b"{}")
-        self._unhealthy = msgspec.json.decode(remembered, type=dict[str, str])
+        self._unhealthy = self.stored("unhealthy", dict[str, str]) or {}
         self._inventory_callbacks: list[Callable[[], None]] = []
         self._health_callbacks: list[Callable[[], None]] = []
         self.hardware = make_hardware(self)
@@ -103,6 +122,23 @@ class Node:
         self.on_event(self)
         self._notify_health()
         return event
+
+    def stored(self, name: str, kind: type[T]) -> T | None:
+        body = self._journal.named(self.name).get(name)
+        return msgspec.json.decode(body, type=kind) if body else None
+
+    def store(self, name: str, value: object) -> None:
+        """Commits it at once, with the events recorded so far. `recovery` must know the name."""
+        self._journal.put(self.name, name, encode(value))
+        self._journal.commit()
+
+    async def until_judged(self, gpus: Sequence[str], seconds: float) -> bool:
+        """Whether health has, within that time, judged all that these GPUs have recorded."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                await self._progressed.until(lambda: not any(map(self.events.has_unjudged, gpus)))
+                return True
+        return False
 
     def set_gpus(self, gpus: tuple[Gpu, ...], driver_version: str | None) -> None:
         self._set_inventory(replace(self.inventory, gpus=gpus, driver_version=driver_version))
@@ -143,15 +179,25 @@ class Node:
     async def obey(self, command: Command) -> Outcome:
         if command.kind == "resume" and command.gpu:
             self._require_gpu(command.gpu)
-            self.hardware.record_reset(command.gpu)
+            self.hardware.record_reset(command.gpu, "an operator says so")
         if command.kind in ("pause", "resume"):
             await self.hardware.pause(OPERATOR, command.kind == "pause")
             return Outcome(judged=True)
+        if command.kind in ("repair", "cancel_repair"):
+            return await self._obey_repair(command)
         event = self._record_command(command)
         with suppress(TimeoutError):
             async with asyncio.timeout(JUDGEMENT_WAIT_SECONDS):
                 await self._progressed.until(lambda: self.events.is_judged(event))
         return Outcome(event_id=event.id, judged=self.events.is_judged(event))
+
+    async def _obey_repair(self, command: Command) -> Outcome:
+        gpu, repairs = command.gpu, self.hardware.repairs
+        self._require_gpu(gpu)
+        cancels = command.kind == "cancel_repair"
+        repair_id = repairs.cancel(gpu) if cancels else repairs.start(gpu, command.rehearsal)
+        judged = await self.until_judged([gpu], JUDGEMENT_WAIT_SECONDS)
+        return Outcome(event_id=repair_id, judged=judged)
 
     def _record_command(self, command: Command) -> Event:
         gpu = command.gpu
@@ -159,6 +205,7 @@ class Node:
         if self.events.is_overfull(gpu):
             raise UserError(f"too many events of {gpu} are waiting; is `gpubus health` running?")
         if command.kind == "clear":
+            self.hardware.repairs.before_clear(gpu)
             self.hardware.before_clear(gpu)
         if command.kind != "inject":
             kind: EventKind = "hold" if command.kind == "hold" else "clear"

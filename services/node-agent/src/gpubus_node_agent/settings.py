@@ -16,6 +16,7 @@ from gpubus.model.devices import DEFAULT_REPLICAS, Gpu, card_replicas, mig_devic
 from gpubus.nvidia_config import MAX_REPLICAS
 from gpubus.protocol.inventory import NvidiaPlugin
 from gpubus_node_agent.delivery import DeliverySettings
+from gpubus_node_agent.repair.settings import RepairSettings
 from gpubus_node_agent.usage_settings import UsageSettings
 
 _Replicas = Annotated[int, about("Pods that may share one card.", ge=1, le=MAX_REPLICAS)]
@@ -103,6 +104,7 @@ class AgentSettings(Settings, frozen=True, kw_only=True):
     monitoring: MonitoringSettings = MonitoringSettings()
     sharing: Sharing = Sharing()
     hardware: HardwareSettings = HardwareSettings()
+    repair: RepairSettings = RepairSettings()
     delivering: DeliverySettings = DeliverySettings()
     usage: UsageSettings = UsageSettings()
 

@@ -16,6 +16,7 @@ from gpubus.protocol import subjects
 from gpubus.protocol.agent import Command, Heartbeat, Hello, Receipt
 from gpubus.protocol.health import NodeHealth
 from gpubus.protocol.messages import decode, encode
+from gpubus.protocol.repair import RepairOrders
 from gpubus.runtime.tasks import together
 from gpubus_node_agent.node import Node
 
@@ -62,6 +63,9 @@ class Uplink:
             for node in self._nodes:
                 on_receipt = partial(self._on_receipt, node)
                 listener = self._bus.listen(subjects.RECEIPTS(node.name), Receipt, on_receipt)
+                await stack.enter_async_context(listener)
+                orders = subjects.REPAIR_ORDERS(node.name)
+                listener = self._bus.listen(orders, RepairOrders, node.hardware.repairs.on_orders)
                 await stack.enter_async_context(listener)
                 await self._bus.answer(
                     subjects.COMMANDS(node.name), Command, node.obey, overlap=True

@@ -13,6 +13,7 @@ from msgspec import Meta, Raw, Struct, field
 
 from gpubus.model.devices import Gpu
 from gpubus.protocol.messages import Message
+from gpubus.protocol.repair import Rehearsal, Repair
 
 MAX_TEXT_LENGTH = 500
 
@@ -20,7 +21,7 @@ Text = Annotated[str, Meta(max_length=MAX_TEXT_LENGTH)]
 Name = Annotated[str, Meta(min_length=1, max_length=253)]
 Uint32 = Annotated[int, Meta(ge=0, le=0xFFFFFFFF)]
 # A health service that does not know a kind refuses the event, and the agent keeps it.
-EventKind = Literal["xid", "fault", "check", "reset", "gone", "hold", "clear"]
+EventKind = Literal["xid", "fault", "check", "reset", "gone", "hold", "clear", "repair"]
 Source = Literal["driver", "kernel_log", "operator"]
 
 
@@ -87,6 +88,8 @@ class Event(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     card: Gpu | None = None
     reading: Reading | None = None
     unmonitored: str | None = field(default=None, name="blind")  # why a fault would be missed
+    # repair
+    repair: Repair | None = None
 
 
 class Progress(Struct, frozen=True, kw_only=True, gc=False):
@@ -117,14 +120,15 @@ class Receipt(Message, frozen=True, kw_only=True):
 
 
 class Command(Message, frozen=True, kw_only=True):
-    kind: Literal["inject", "hold", "clear", "pause", "resume"]
+    kind: Literal["inject", "hold", "clear", "pause", "resume", "repair", "cancel_repair"]
     gpu: str = ""  # with resume: one that the operator has reset
     xid: Uint32 | None = None
     gi: Uint32 | None = None
     ci: Uint32 | None = None
     text: Text = ""
+    rehearsal: Rehearsal | None = None
 
 
 class Outcome(Message, frozen=True, kw_only=True):
-    event_id: str | None = None
+    event_id: str | None = None  # for a repair, the repair's own id
     judged: bool  # False: the journal has it, but health has not answered yet

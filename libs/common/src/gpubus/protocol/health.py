@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from gpubus.model.devices import owner_uuid
 from gpubus.protocol.messages import VERSION, Message
+from gpubus.protocol.repair import Repair
 
 State = Literal["healthy", "unhealthy", "unknown"]
 
@@ -62,6 +63,15 @@ class DeviceGroup(Verdict, frozen=True, kw_only=True):
 
     gpu: str
     devices: tuple[str, ...]
+    # Only for devices that are out of service:
+    repair: Repair | None = None  # the GPU's latest
+    held: bool = False  # by an operator, whatever else is wrong
+    unheard: bool = False  # The agent is silent or in a clash, so no repair can move.
+
+    @property
+    def is_fault(self) -> bool:
+        """A sound card may also be out, for an operator or for a repair."""
+        return self.state == "unhealthy" and self.reason != "held" and self.action != "none"
 
     def reaches(self, gpu: str, card: str) -> bool:
         """Goes by card, since a pod that another plugin served names no logical device."""

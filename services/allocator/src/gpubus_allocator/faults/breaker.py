@@ -17,7 +17,7 @@ class Breaker:
     def update(self, name: str) -> None:
         node = self._nodes.get(name)
         groups = node.health.groups if node and node.health else ()
-        failed = {one.gpu for one in groups if one.state == "unhealthy" and one.reason != "held"}
+        failed = {one.gpu for one in groups if one.is_fault}
         self._failed.pop(name, None)
         if failed:
             self._failed[name] = len(failed)

@@ -22,7 +22,10 @@ _CLEAR = Condition(CONDITION, "False", "NoOpenFaults", "no GPU on this node has 
 class NodeConditions:
     """A node that has never had a fault gets no condition, and so costs no write."""
 
-    def __init__(self, kube: Kube, ledger: Ledger, writer: StatusWriter) -> None:
+    def __init__(
+        self, kube: Kube, ledger: Ledger, writer: StatusWriter, condition_type: str = CONDITION
+    ) -> None:
+        self.type = condition_type
         self._kube = kube
         self._nodes = ledger.nodes
         self._writer = writer
@@ -30,7 +33,7 @@ class NodeConditions:
 
     def observe(self, node: Node) -> None:
         name = node.metadata.name
-        if shown := find_condition(node.status.conditions, CONDITION):
+        if shown := find_condition(node.status.conditions, self.type):
             self._shown[name] = shown
         else:
             self._shown.pop(name, None)
@@ -38,14 +41,18 @@ class NodeConditions:
 
     def update(self, name: str) -> None:
         if self._due(name):
-            self._writer.put(name, lambda: self._write(name))
+            self._writer.put((self.type, name), lambda: self._write(name))
 
     def _due(self, name: str) -> Condition | None:
         node, shown = self._nodes.get(name), self._shown.get(name)
         if node is None or node.facts is None or node.health is None:
             return None
+        wanted = self._wanted(node, shown)
+        return None if wanted == shown else wanted
+
+    def _wanted(self, node: NodeState, shown: Condition | None) -> Condition | None:
         wanted = _condition(node)
-        return None if wanted == (shown or _CLEAR) else wanted
+        return None if wanted == _CLEAR and shown is None else wanted
 
     async def _write(self, name: str) -> None:
         wanted = self._due(name)
@@ -53,7 +60,7 @@ class NodeConditions:
             return
         shown, now = self._shown.get(name), timestamp()
         condition = {
-            "type": CONDITION,
+            "type": self.type,
             "status": wanted.status,
             "reason": wanted.reason,
             "message": wanted.message,
@@ -76,8 +83,10 @@ def _condition(node: NodeState) -> Condition:
     lost_mib = sum(card.total_mib for card in node.cards if card.out == "unhealthy")
     capacity = f"{lost} of {total} devices{f' ({lost_mib} MiB)' if lost_mib else ''} out of service"
     message = ". ".join([capacity, *(_fault(node, group).rstrip(".") for group in faults)])
-    held = all(group.reason == "held" for group in faults)
-    return Condition(CONDITION, "True", "HeldByOperator" if held else "DeviceFault", message)
+    reason = "HeldByOperator" if all(one.reason == "held" for one in faults) else "UnderRepair"
+    if any(group.is_fault for group in faults):
+        reason = "DeviceFault"
+    return Condition(CONDITION, "True", reason, message)
 
 
 def _fault(node: NodeState, group: DeviceGroup) -> str:

@@ -42,7 +42,7 @@ def stranded(
                 cause = f"{holds}: {fault.message.rstrip('.')}"
                 if _is_lost(node, fault):
                     return Stranded(cause, card_is_lost=True)
-                if stuck or (running_too and state and state.running and fault.reason != "held"):
+                if stuck or (running_too and state and state.running and fault.is_fault):
                     found = found or Stranded(cause)
             elif waiting and waiting.reason in REFUSED_BY_AGENT and _is_gone(node, device):
                 found = found or Stranded(f"{holds}, which no longer exists")
@@ -73,7 +73,7 @@ def _is_lost(node: NodeState, fault: DeviceGroup) -> bool:
     """Nothing can be running on such a card. A verdict names only the gravest of several faults,
     so a failed card that has left the inventory counts too."""
     listed = not node.cards or any(card.gpu.uuid == fault.gpu for card in node.cards)
-    vanished = not listed and fault.reason != "held"
+    vanished = not listed and fault.is_fault
     return vanished or fault.reason in _LOST_REASONS or fault.xid == _FELL_OFF_THE_BUS
 
 

@@ -354,7 +354,7 @@ class FleetHealth:
     def _publish_node(self, name: str, now: datetime) -> None:
         node = self._nodes[name]
         records = (self.records[gpu] for gpu in node.gpus)
-        for record in sorted(records, key=lambda r: (not (r.faults or r.hold), r.gpu)):
+        for record in sorted(records, key=lambda r: (not r.is_out, r.gpu)):
             self._publish(name, record, now)
         for gpu in (node.published.keys() | node.half_published.keys()) - node.gpus:
             if name not in self._uuid_clashes.get(gpu, ()):
@@ -372,7 +372,7 @@ class FleetHealth:
         elif node.session is None and not clashing:
             unknown = self._silent
         if unknown is None and not node.caught_up(record):
-            if not (cause or record.faults or record.hold):
+            if not (cause or record.is_out):
                 return ()  # No flicker for the moment that a restart takes.
             unknown = CATCHING_UP
         groups = verdicts.standing(record, unknown, now)

@@ -1,4 +1,4 @@
-"""Finds NVML under a driver root that is not the agent's own root."""
+"""Finds the driver's files under a driver root that is not the agent's own root."""
 
 import ctypes
 import platform
@@ -11,26 +11,26 @@ _FOLDERS = ("usr/lib64", f"usr/lib/{_MULTIARCH}", "lib64", f"lib/{_MULTIARCH}", 
 _MAX_LINKS = 40  # as in Linux
 
 
-def preload(root: Path) -> list[str]:
+def preload(root: Path, library: str = LIBRARY) -> list[str]:
     """Loads the first copy that works, or returns why none did.
 
-    pynvml asks for the bare name, which the loader then finds already loaded.
+    Callers ask for the bare name, which the loader then finds already loaded.
     """
     if root == Path("/"):
         return []
     errors = []
-    for path in dict.fromkeys(_resolve(root, f"{folder}/{LIBRARY}") for folder in _FOLDERS):
+    for path in dict.fromkeys(resolve(root, f"{folder}/{library}") for folder in _FOLDERS):
         if path and path.exists():
             try:
                 ctypes.CDLL(str(path))
             except OSError as error:
-                errors.append(f"{LIBRARY} does not load: {error}")
+                errors.append(f"{library} does not load: {error}")
             else:
                 return []
     return errors
 
 
-def _resolve(root: Path, path: str) -> Path | None:
+def resolve(root: Path, path: str) -> Path | None:
     """Follows links as a process inside `root` would: Debian's are absolute."""
     resolved, remaining, links = root, path.split("/"), 0
     while remaining:

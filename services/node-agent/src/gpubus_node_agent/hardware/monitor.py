@@ -158,9 +158,12 @@ class Monitor:
         self.save()
         self._poll_now(gpu)
 
-    def record_reset(self, gpu: str) -> None:
-        self._reset(gpu, "an operator says so", "operator")
+    def record_reset(self, gpu: str, evidence: str) -> None:
+        self._reset(gpu, evidence, "operator")
         self._poll_now(gpu)
+
+    def flush_xids(self, gpu: str) -> None:
+        self._xids.flush(gpu)
 
     def account_for(self, gpu: str) -> None:
         if self._no_driver:

@@ -11,14 +11,23 @@ import structlog
 from gpubus.base.errors import UserError
 from gpubus.kube.client import has_cluster
 from gpubus.runtime.tasks import first_of, together
-from gpubus_node_agent.driver.base import DriverUnavailableError, GpuCommand, Xid
+from gpubus_node_agent.driver.base import (
+    BackendError,
+    DriverUnavailableError,
+    GpuCommand,
+    PolledGpu,
+    Xid,
+)
 from gpubus_node_agent.driver.samples import Sampled
 from gpubus_node_agent.driver.worker import Options, Polled, Surveyed
 from gpubus_node_agent.driver.worker_client import WorkerClient, start_worker
 from gpubus_node_agent.hardware.monitor import Monitor
+from gpubus_node_agent.hardware.repair_tools import RealTools
 from gpubus_node_agent.kernel_log.parser import Entry
 from gpubus_node_agent.kernel_log.reader import LogReader
 from gpubus_node_agent.node import OPERATOR, Node, Signal
+from gpubus_node_agent.repair.runner import RepairRunner
+from gpubus_node_agent.repair.tools import REPAIR
 from gpubus_node_agent.settings import AgentSettings, Sharing
 from gpubus_node_agent.store.journal import Journal
 
@@ -62,34 +71,43 @@ class RealHardware:
         )
         if self._log:
             self._log.position = self._monitor.state.log_position
-        self._paused_by = {OPERATOR} if self._monitor.state.paused else set()
+        self.paused_by = {OPERATOR} if self._monitor.state.paused else set()
+        self._last_polls: dict[str, Polled] = {}
+        self.repairs = RepairRunner(node, RealTools(node, self, settings.repair), settings.repair)
+
+    @property
+    def driver_root(self) -> Path:
+        return self._settings.driver_root or find_driver_root()
+
+    @property
+    def has_log(self) -> bool:
+        return self._log is not None
 
     async def run(self) -> None:
-        await together(self._keep_worker_running(), self._follow_log())
+        await together(self._keep_worker_running(), self._follow_log(), self.repairs.run())
 
     async def _keep_worker_running(self) -> NoReturn:
         failures = 0
         while True:
-            if self._paused_by:
-                self._set_log_live(False)
-                self._monitor.end(
-                    f"the agent was paused by {' and '.join(sorted(self._paused_by))}"
-                )
-                await self._changed.until(lambda: not self._paused_by)
+            while paused_by := self.paused_by:
+                # A repair says when it resets, so the other cards' Xids need not wait for it.
+                self._set_log_live(paused_by == {REPAIR})
+                self._monitor.end(f"the agent was paused by {' and '.join(sorted(paused_by))}")
+                await self._changed.until(lambda: self.paused_by != paused_by)
             started = time.monotonic()
-            await first_of(self._watch(), self._changed.until(lambda: self._paused_by))
+            await first_of(self._watch(), self._changed.until(lambda: self.paused_by))
             failures = failures + 1 if time.monotonic() - started < 60 else 0
-            if not self._paused_by:
+            if not self.paused_by:
                 await asyncio.sleep(min(2 ** min(failures, 10) / 4, self._settings.poll_seconds))
 
     async def pause(self, by: str, paused: bool) -> None:
-        self._paused_by = self._paused_by | {by} if paused else self._paused_by - {by}
-        self._monitor.state.paused = OPERATOR in self._paused_by
+        self.paused_by = self.paused_by | {by} if paused else self.paused_by - {by}
+        self._monitor.state.paused = OPERATOR in self.paused_by
         self._monitor.save()
         self._changed.notify()
         try:
             async with asyncio.timeout(_RELEASE_SECONDS):
-                await self._changed.until(lambda: not (self._paused_by and self._driver_open))
+                await self._changed.until(lambda: not (self.paused_by and self._driver_open))
         except TimeoutError:
             raise UserError("the worker is stuck inside the driver; reboot the node") from None
 
@@ -97,9 +115,9 @@ class RealHardware:
         self._monitor.on_log(self._take_log())
         self._monitor.before_clear(gpu)
 
-    def record_reset(self, gpu: str) -> None:
+    def record_reset(self, gpu: str, evidence: str) -> None:
         self._monitor.on_log(self._take_log())
-        self._monitor.record_reset(gpu)
+        self._monitor.record_reset(gpu, evidence)
 
     def poll_all(self) -> None:
         for gpu in self._polled_at:
@@ -121,6 +139,26 @@ class RealHardware:
             raise DriverUnavailableError("the agent is paused or has no driver")
         return await self._worker.run(gpu, command, answer, self._settings.hang_seconds)
 
+    async def poll_afresh(self, gpu: str) -> PolledGpu:
+        """Returns once all that has happened to the card is recorded. Raises `BackendError`."""
+        worker, request = self._worker, self._poll_now(gpu)
+        if not request:
+            raise BackendError("it does not answer" if worker else "the driver is not open")
+
+        def is_answered() -> bool:
+            poll = self._last_polls.get(gpu)
+            return self._worker is not worker or bool(poll and poll.request >= request)
+
+        with suppress(TimeoutError):
+            async with asyncio.timeout(self._settings.hang_seconds):
+                await self._changed.until(is_answered)
+        poll = self._last_polls[gpu] if self._worker is worker and is_answered() else _hung(gpu)
+        if poll.card is None:
+            raise BackendError(poll.error)
+        self._monitor.on_log(self._take_log())
+        self._monitor.flush_xids(gpu)
+        return poll.card
+
     def _poll_now(self, gpu: str) -> int:
         return self._worker.poll_now(gpu) if self._worker and gpu in self._polled_at else 0
 
@@ -139,7 +177,7 @@ class RealHardware:
         settings = self._settings
         self._missed = [] if self._log_live else self._take_log()
         options = Options(
-            driver_root=str(settings.driver_root or find_driver_root()),
+            driver_root=str(self.driver_root),
             capabilities=str(settings.mig_capabilities),
             ascend_chips=str(self._ascend_chips) if self._ascend_chips else None,
             vnpu_dir=str(self._vnpu_dir),
@@ -198,7 +236,7 @@ class RealHardware:
         missed, self._missed = self._missed, []
         self._monitor.begin(survey, list(polls.values()), missed)
         self._polled_at = {gpu: time.monotonic() for gpu, poll in polls.items() if not poll.lost}
-        self._worker = worker
+        self._worker, self._last_polls = worker, {}
         for xid in xids:
             self._monitor.on_xid(xid)
         self._set_log_live(True)
@@ -215,6 +253,8 @@ class RealHardware:
                 if report.lost:
                     del self._polled_at[report.gpu]
                 self._monitor.on_poll(report)
+                self._last_polls[report.gpu] = report
+                self._changed.notify()
 
     async def _follow_log(self) -> None:
         while self._log:

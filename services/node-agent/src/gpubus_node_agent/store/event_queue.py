@@ -113,6 +113,9 @@ class EventQueue:
     def is_judged(self, event: Event) -> bool:
         return self._chains[event.gpu].progress.judged >= event.seq
 
+    def has_unjudged(self, gpu: str) -> bool:
+        return gpu in self._chains and bool(self._chains[gpu].window)
+
     def suspects(self, gpu: str) -> list[Event]:
         """Unjudged events that may take the GPU, or some of its MIG instances, out of service."""
         if (chain := self._chains.get(gpu)) is None:
@@ -195,4 +198,13 @@ def _likeness(event: Event) -> Hashable:
     reading = event.reading and replace(event.reading, ecc_uncorrectable=None)
     text = event.text if event.xid and meaning(event.xid).decided_by == "text" else ""
     xid = event.xid, event.gi, event.ci, event.recovery_action, text
-    return event.kind, event.boot, xid, event.card, reading, event.alarm, event.unmonitored
+    return (
+        event.kind,
+        event.boot,
+        xid,
+        event.card,
+        reading,
+        event.alarm,
+        event.unmonitored,
+        event.repair,
+    )

@@ -10,11 +10,19 @@ from msgspec.structs import replace
 
 from gpubus.protocol.agent import Event, Progress
 from gpubus.protocol.messages import BadMessageError, decode, encode
+from gpubus.protocol.repair import Repair
 from gpubus_node_agent.store.event_queue import PROGRESS, READING
 from gpubus_node_agent.store.journal import Journal
 from gpubus_node_agent.store.suspects import LastReading, may_be_grave
 
 log = structlog.get_logger()
+
+_PLAIN_VALUES: dict[str, Any] = {
+    "unhealthy": dict[str, str],
+    "repairs": dict[str, Repair],  # not salvaged: health has a copy of each that is under way
+    "reboot_asked": tuple[str, float],
+    "gpu_clients": dict[str, float],
+}
 
 
 def recover(journal: Journal, hardware_state: type[Struct]) -> None:
@@ -39,7 +47,7 @@ def _salvage(journal: Journal, node: str, named: dict[str, Any], events: list[Ev
             journal.put(node, name, encode(replace(value, judged=0)))
         elif name == "hardware" and value:
             journal.put(node, name, encode(replace(value, log_position=-1, missing_slots=set())))
-        elif name == "unhealthy" and value:
+        elif name in ("unhealthy", "reboot_asked") and value:
             journal.put(node, name, encode(value))
     # A reset, a clear or a clean reading may have come before a fault that is lost. A check still
     # tells health of the boot, which must not seem to come after the faults.
@@ -64,7 +72,7 @@ def _value(name: str, body: bytes, hardware_state: type[Struct]) -> Any:
         return _decoded(body, LastReading)
     if name == "hardware":
         return _decoded(body, hardware_state)
-    return _decoded(body, dict[str, str]) if name == "unhealthy" else None
+    return _decoded(body, _PLAIN_VALUES[name]) if name in _PLAIN_VALUES else None
 
 
 def _decoded(body: bytes, kind: Any) -> Any:

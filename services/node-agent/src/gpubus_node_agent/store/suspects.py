@@ -27,6 +27,8 @@ def may_be_grave(event: Event, before: LastReading | None = None) -> bool:
         if decided_by == "driver" and event.recovery_action is not None:
             return event.recovery_action != 0
         return action not in _MILD_ACTIONS
+    if event.repair:
+        return event.repair.active or event.repair.step == "failed"
     return event.kind not in ("reset", "clear", "gone")  # A card that is gone is not given out.
 
 
@@ -50,4 +52,6 @@ def may_reach(event: Event, mig: MigInstance | None) -> bool:
 def describe(event: Event) -> str:
     if event.kind == "xid":
         return f"Xid {event.xid}"
+    if event.kind == "repair":
+        return "a step of its repair"
     return "an operator's hold" if event.kind == "hold" else "a sign of a fault"

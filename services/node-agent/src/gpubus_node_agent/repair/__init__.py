@@ -1,0 +1,1 @@
+"""A node's repairs: their steps, and what carries them out."""
