@@ -50,6 +50,9 @@ agent:
   stateDir: /var/lib/gpubus # the journal, and HAMi-core's library
   runtimeSocket: "" # Those of containerd, CRI-O and k3s are found.
   gpuOperatorToolkitDir: /usr/local/nvidia/toolkit # Empty: never generate the driver's CDI spec.
+  nvidiaPlugin: # time-slicing, MPS and the MIG strategy, as NVIDIA's device plugin was given them
+    configMap: "" # a copy of that plugin's ConfigMap, in this namespace
+    default: "" # its key for nodes without the label nvidia.com/device-plugin.config
   nodeOverrides: [] # like {name: "a100-*", replicas: 4}
   settings: {}
   env: []

@@ -1,6 +1,7 @@
 {{- $agent := .Values.agent }}
 {{- $enforcement := .Values.enforcement }}
 {{- $real := empty .Values.simulation.devices }}
+{{- $nvidiaConfig := and $real $agent.nvidiaPlugin.configMap }}
 {{- $library := print $agent.stateDir "/libvgpu.so" }}
 
 {{- /* The node's folders. Each has the same path in the container, since CDI specs name them. */}}
@@ -14,7 +15,7 @@
 {{- with $agent.runtimeSocket }}{{ $read = dict "runtime" (dir .) }}{{ end }}
 {{- if $real }}
 {{- $read = merge $read (dict "gpu-operator" "/run/nvidia" "static-cdi" "/etc/cdi") }}
-{{- if eq $enforcement.mode "mps" }}{{ $read = merge $read (dict "mps" $enforcement.mps.pipeDir "mps-shm" $enforcement.mps.shmDir) }}{{ end }}
+{{- if or $nvidiaConfig (eq $enforcement.mode "mps") }}{{ $read = merge $read (dict "mps" $enforcement.mps.pipeDir "mps-shm" $enforcement.mps.shmDir) }}{{ end }}
 {{- end }}
 apiVersion: apps/v1
 kind: DaemonSet
@@ -85,6 +86,12 @@ spec:
             - --hami-core-library={{ $library }}
             - --mps-pipe-dir={{ $enforcement.mps.pipeDir }}
             - --mps-shm-dir={{ $enforcement.mps.shmDir }}
+            {{- if $nvidiaConfig }}
+            - --nvidia-plugin-config=/etc/gpubus/nvidia-plugin
+            {{- with $agent.nvidiaPlugin.default }}
+            - {{ print "--nvidia-plugin-default=" . | quote }}
+            {{- end }}
+            {{- end }}
             {{- else }}
             - --fleet=/tmp/fleet.json
             {{- end }}
@@ -118,6 +125,9 @@ spec:
           volumeMounts:
             - {name: login, mountPath: /etc/gpubus/login}
             - {name: files, mountPath: /etc/gpubus/files}
+            {{- if $nvidiaConfig }}
+            - {name: nvidia-plugin, mountPath: /etc/gpubus/nvidia-plugin}
+            {{- end }}
             - {name: tmp, mountPath: /tmp}
             {{- range $name, $path := $written }}
             - {name: {{ $name }}, mountPath: {{ quote $path }}}
@@ -146,6 +156,10 @@ spec:
           secret: {{ include "gpubus.secret" (list "login-agent" "password" "ca.crt") }}
         - name: files
           configMap: {name: gpubus-files}
+        {{- with $nvidiaConfig }}
+        - name: nvidia-plugin
+          configMap: {name: {{ quote . }}}
+        {{- end }}
         - name: tmp
           emptyDir: {}
         {{- range $name, $path := merge dict $written $read }}

@@ -44,6 +44,7 @@ class Site:
             stack.push(self.gpubus)
             if self.agent:
                 stack.callback(self.agent.kill)
+            self.cluster.delete("PodTemplate")  # or its stand-ins would come back
             self.node.remove_pods()
             self.cluster.delete("Event")
 
@@ -55,18 +56,18 @@ class Site:
     def generate_driver_spec(self):
         self.node.path("/run/cdi/nvidia.yaml").write_text(driver.toolkit_spec(self.machine))
 
-    def start(self, *agent_flags, allocator=True, env=None, serving=True):
+    def start(self, *agent_flags, allocator=True, env=None, serving=True, program=GPUBUS):
         self.gpubus.start("health", env=env)
         if allocator:
             self.start_allocator(env)
-        self.start_agent(*agent_flags, env=env, serving=serving)
+        self.start_agent(*agent_flags, env=env, serving=serving, program=program)
 
     def start_allocator(self, env=None):
         self.allocator = self.gpubus.start(
             "allocator", "--kubeconfig", self.cluster.kubeconfig, env=env
         )
 
-    def start_agent(self, *flags, env=None, serving=True):
+    def start_agent(self, *flags, env=None, serving=True, program=GPUBUS):
         defaults = {
             "GPUBUS_NATS_URL": self.nats.url,
             "GPUBUS_KUBECONFIG": self.cluster.kubeconfig,
@@ -76,7 +77,7 @@ class Site:
         }
         self.agent = self.node.namespaces.process(
             "agent",
-            [GPUBUS, "node-agent", "--node", self.node.name, *flags],
+            [program, "node-agent", "--node", self.node.name, *flags],
             network=False,
             env=self.machine.env | defaults | (env or {}),
         )

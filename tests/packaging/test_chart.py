@@ -139,6 +139,15 @@ def test_hamis_image_is_pulled_only_for_hami_core(mode, copies):
     assert ("projecthami/hami:v2.10.0" in chart.template(enforcement={"mode": mode})) == copies
 
 
+def test_the_configuration_of_nvidias_plugin_reaches_the_agent():
+    objects = render(agent={"nvidiaPlugin": {"configMap": "slices", "default": "any"}})
+    spec = objects["DaemonSet", "gpubus-agent"]["spec"]["template"]["spec"]
+    agent = spec["containers"][0]
+    folder = next(m["mountPath"] for m in agent["volumeMounts"] if m["name"] == "nvidia-plugin")
+    assert {f"--nvidia-plugin-config={folder}", "--nvidia-plugin-default=any"} <= set(agent["args"])
+    assert {"name": "nvidia-plugin", "configMap": {"name": "slices"}} in spec["volumes"]
+
+
 def test_ones_own_secrets_are_neither_made_nor_writable():
     assert names(render(), "Secret") == set(SECRETS)
     objects = render(ownSecrets=["logins", "nats-tls", "allocator-tls"])
