@@ -119,7 +119,8 @@ def test_shares_that_hold_a_cards_token_each_outlive_an_upgrade(site):
     assert site.crash(whole).nodes == site.nodes_of("GPU-b")
     assert card_of(site, site.create(simple("new", gpu()))) == "GPU-c"
     await_free(site, 0)
-    assert not stand_ins(site)
+    small = old_share("small", 1000)  # Only the stand-in's token is left for it.
+    assert card_of(site, small) == "GPU-a"
 
     site.cluster.delete("Pod", "share-0", grace_s=1)
     assert card_of(site, waiting) == "GPU-a"

@@ -31,7 +31,7 @@ def tenant(limits, *devices, inits=()):
         ([tenant(gpu(), "A::0", inits=["warm"])], "", 2, 6),
         ([tenant(gpu(), "gone::0")], "", 3, 6),
         ([tenant(gpu(1, 100), f"A::{n}") for n in range(2)], "A", 2, 5),
-        ([tenant(OLD_SHARE, f"A::{n}") for n in range(3)], "", 4, 6),
+        ([tenant(OLD_SHARE, f"A::{n}") for n in range(3)], "", 5, 6),
     ],
 )
 def test_counts(tenants, out, cards, shares):

@@ -41,9 +41,8 @@ _CHECKPOINT_SECONDS = 2
 _DRAIN_SECONDS = 20  # within a pod's default grace period
 _BINDINGS_IN_FLIGHT_SECONDS = 1
 _POLL_SECONDS = 0.05
-# A token goes in two steps, so that a pod which the allocator binds meanwhile still finds one.
-# The first lets a waiting share of the older kind take over the token of one that has ended.
-_REPORT_FEWER_SECONDS, _WITHDRAW_SECONDS = 1, 3
+# The allocator hears of a lower count first, so a pod that it is binding still finds its token.
+_WITHDRAW_SECONDS = 3
 
 
 class PluginMode(Mode):
@@ -58,7 +57,6 @@ class PluginMode(Mode):
         # Stand-ins have a spec of their own, without the driver's files and device nodes.
         self._stand_in_spec = SpecFile(settings.cdi_dir, "gpubus-stand-ins.json")
         self._counts: dict[str, int] | None = None  # until the node's pods are known
-        self._reported_counts = RecentCounts(_REPORT_FEWER_SECONDS)
         self._advertised_counts = RecentCounts(_WITHDRAW_SECONDS)
         self._tokens: dict[str, frozenset[str]] = {}
         self._expected: dict[str, float] = {}  # nonces not yet in the checkpoint, with a deadline
@@ -202,7 +200,7 @@ class PluginMode(Mode):
             plugin.advertise(tokens.get(resource, frozenset()))
         if not self._advertised_counts.settled:
             self.wake()
-        return self._reported_counts.update(counts, now)
+        return dict.fromkeys(lasting, 0) | counts
 
     def _cleared(self, entries: list[Entry]) -> list[str]:
         """The nonces of the containers that may be starting. Raises `WithheldError`."""

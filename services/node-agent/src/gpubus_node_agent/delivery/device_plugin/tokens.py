@@ -27,18 +27,25 @@ def token_counts(
 ) -> dict[str, int]:
     """By resource. Each card adds its own tokens or, if that is more, those held by its pods.
 
-    So a failed card counts until its pods have left, and shares that hold a card's token each,
-    having been stored without `gpubus.dev/share`, take none from the free cards.
+    So a failed card counts until its pods have left. Shares that were stored without
+    `gpubus.dev/share` hold a card's token each. Their card has one more, for its stand-in, which
+    gives it up to the next such share.
     """
     offered = {uuid: card_tokens(card, names) for uuid, card in cards.items()}
     tokens: Counter[tuple[str, str]] = Counter()  # by resource and card
     taken_slots: Counter[str] = Counter()
+    with_old_shares = set()
     for pod, assignment in tenants:
+        sized = any(names.sizes & one.resources.limits.keys() for one in pod.all_containers)
         for resource, devices in _by_token(pod, assignment, offered, names).items():
             for uuid, use in card_uses(pod, devices).items():
                 tokens[resource, uuid] += use.slots
                 taken_slots[uuid] += use.slots
+                if resource == names.gpu and sized and not use.exclusive:
+                    with_old_shares.add(uuid)
     for uuid, own in offered.items():
+        if uuid in with_old_shares and cards[uuid].divisible and not cards[uuid].replicated:
+            tokens[names.gpu, uuid] += 1
         for resource, amount in own.items():
             if uuid in out:  # Its shares have stand-ins, which need their tokens.
                 amount = min(amount, taken_slots[uuid]) if resource == names.gpu else 0
