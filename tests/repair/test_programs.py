@@ -100,6 +100,14 @@ def test_nvidia_smi_is_looked_for_in_the_driver_root(tmp_path):
     assert programs.find_nvidia_smi(tmp_path, None) == ["chroot", str(tmp_path), "/bin/nvidia-smi"]
 
 
+def test_a_driver_without_cuda_is_refused_before_anything_is_drained(machine, tmp_path):
+    shutil.copytree(machine.library_folder, tmp_path / "usr/lib64")
+    with pytest.raises(UserError, match="lacks libcuda"):
+        programs.require_cuda(tmp_path)
+    shutil.copytree(machine.cuda_folder, tmp_path / "usr/lib")
+    programs.require_cuda(tmp_path)
+
+
 def diag(status, *results, **fields):
     tests = [{"name": "pcie", "results": [{"status": one, "entity_id": 0} for one in results]}]
     report = {"DCGM Diagnostic": {"test_categories": [{"tests": tests}], **fields}}

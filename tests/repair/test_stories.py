@@ -5,6 +5,8 @@ import pytest
 from gpubus.base.errors import UserError
 from gpubus.protocol.repair import ACTIVE_STEPS
 from gpubus_allocator.faults import repairs
+from gpubus_node_agent.delivery import DeliverySettings
+from gpubus_node_agent.delivery.claims import PreparedClaim, prepared_claims
 from gpubus_node_agent.hardware import simulation
 from gpubus_node_agent.store.journal import Journal
 from tests.allocator.builders import card, node
@@ -282,6 +284,23 @@ async def test_cards_that_reset_together_are_drained_together(make_world, model,
     for name in evicted:
         assert (await world.ended(f"GPU-{name}")).reason == "repaired"
     assert "".join(sorted(world.evicted)) == evicted
+
+
+async def test_under_dra_the_pods_of_the_cards_claims_are_evicted(make_world, tmp_path):
+    delivering = DeliverySettings(cdi_dir=tmp_path)
+    world = make_world(delivering=delivering)
+    delivering.work_dir.mkdir()
+    claims = {
+        name: PreparedClaim({"gpu": (gpu.slot,)}, "default", name, (f"uid-first-{name}",))
+        for name, gpu in zip("ab", world.agent.inventory.gpus, strict=True)
+    }
+    prepared_claims(delivering).save(claims)
+    for name in "ab":
+        world.add_bound(f"first-{name}")
+        world.add_bound(f"joined-{name}", resourceClaims=[{"name": "x", "resourceClaimName": name}])
+    await world.command("repair", "GPU-a")
+    assert (await world.ended("GPU-a")).reason == "repaired"
+    assert sorted(world.evicted) == ["first-a", "joined-a"]
 
 
 async def test_a_simulated_pause_outlasts_a_restart_and_holds_a_reset_back(make_world):

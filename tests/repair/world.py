@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from gpubus.cards import read_cards
 from gpubus.protocol.agent import Command
+from gpubus.protocol.inventory import Delivery
 from gpubus.protocol.messages import decode, encode
 from gpubus.protocol.repair import RepairOrders
 from gpubus_allocator.faults.breaker import Breaker
@@ -17,9 +18,11 @@ from gpubus_allocator.scheduling.loop import SchedulerLoop, WriteError
 from gpubus_allocator.scheduling.plan import admit_without_cluster
 from gpubus_allocator.scheduling.scheduler import Scheduler
 from gpubus_allocator.scheduling.writes import Failure
+from gpubus_node_agent.delivery import DeliverySettings
 from gpubus_node_agent.hardware.simulation import Simulation
 from gpubus_node_agent.node import Node
 from gpubus_node_agent.repair import settings as agent_settings
+from gpubus_node_agent.settings import AgentSettings
 from gpubus_node_agent.store.journal import Journal
 from tests.allocator.builders import DEFAULTS, NAMES, inventories, pod, typed
 from tests.health import stepped_fleet
@@ -68,12 +71,18 @@ class Agent(stepped_fleet.Agent):
 class World(stepped_fleet.Fleet):
     """It is also the allocator's store of pods."""
 
-    def __init__(self, *nodes, drain_seconds=3600, release_seconds=300, **allocator):
+    def __init__(
+        self, *nodes, drain_seconds=3600, release_seconds=300, delivering=None, **allocator
+    ):
         super().__init__()
         settings = agent_settings.RepairSettings(
             repair_drain_seconds=drain_seconds, repair_release_seconds=release_seconds
         )
-        self.agents = [Agent(inventory, settings) for inventory in inventories(*nodes)]
+        settings = AgentSettings(repair=settings, delivering=delivering or DeliverySettings())
+        delivery = Delivery(mode="dra" if delivering else "none")
+        self.agents = [
+            Agent(replace(one, delivery=delivery), settings) for one in inventories(*nodes)
+        ]
         self.agent = self.agents[0]
         self.history, self.pods, self.evicted, self.guarded = [], {}, [], set()
         self.reboots, self.checks = set(), []
@@ -168,6 +177,10 @@ class World(stepped_fleet.Fleet):
         self.pods[name] = admit_without_cluster(
             typed(manifest, resourceVersion="1"), self._loop.scheduler.ledger
         )
+        self._loop.observe(self.pods[name])
+
+    def add_bound(self, name, **spec):
+        self.pods[name] = typed(pod(name, spec={"nodeName": self.agent.node} | spec))
         self._loop.observe(self.pods[name])
 
     async def place(self, name, gpu):

@@ -143,5 +143,5 @@ def _simulated_nodes(settings: AgentSettings, journal: Journal) -> list[Node]:
         chosen = [replace(chosen[0], delivery=delivery)]
     elif settings.delivering.delivery in ("device-plugin", "dra"):
         raise UserError("a kubelet is one node; name it with --node")
-    hardware = partial(simulation.Simulation, settings=settings.repair)
+    hardware = partial(simulation.Simulation, settings=settings)
     return [Node(each, journal, simulation.BOOT, chips, hardware) for each in chosen]

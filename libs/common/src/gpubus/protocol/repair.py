@@ -43,6 +43,9 @@ class Repair(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     boot: str  # in which it began
     detail: str = ""  # what it waits for, or why it ended
     fault_event: str = ""  # for an automatic repair, the id of the event that it answers
+    # Under DRA the allocator books nothing, so the agent says who has the cards.
+    claims: tuple[str, ...] = ()  # namespace/name
+    claim_pods: tuple[str, ...] = ()  # UIDs, since a pod does not name a claim made for it
     attempts: int = 0  # to reset
     persistent: tuple[str, ...] = ()  # the GPUs whose persistence mode was on
     mig_profiles: tuple[tuple[str, str], ...] = ()  # the GPU and profile of each MIG instance

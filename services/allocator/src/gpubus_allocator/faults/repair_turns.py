@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from datetime import datetime
 from typing import NamedTuple
 
+from gpubus.kube.objects import Pod
 from gpubus.protocol.health import DeviceGroup
 from gpubus.protocol.repair import ACTIVE_STEPS, REPAIR_FAILED, Repair
 from gpubus_allocator.ledger.node import NodeState
@@ -89,6 +90,12 @@ def is_all_held(node: NodeState, repair: Repair) -> bool:
     """Whether every card of the repair is shown as out for it, and so gets no new pod."""
     out = _out_by_gpu(node)
     return all(gpu in out and out[gpu][0].repair == repair for gpu in repair.gpus)
+
+
+def has_claim(pod: Pod, repair: Repair) -> bool:
+    names = (claim.get("resourceClaimName") for claim in pod.spec.resource_claims)
+    shares = any(f"{pod.metadata.namespace}/{name}" in repair.claims for name in names)
+    return shares or pod.metadata.uid in repair.claim_pods
 
 
 def has_lost_its_cause(node: NodeState, repair: Repair) -> bool:

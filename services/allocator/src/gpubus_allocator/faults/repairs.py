@@ -18,6 +18,7 @@ from gpubus_allocator.faults.repair_settings import RepairSettings
 from gpubus_allocator.faults.repair_turns import (
     Job,
     beyond_reset,
+    has_claim,
     has_lost_its_cause,
     is_all_held,
     jobs_on,
@@ -137,6 +138,7 @@ class Repairs:
             self._pods[uid]
             for uid, booking in node.bookings.items()
             if any(use.gpu in repair.gpus for use in booking.uses.values())
+            or has_claim(self._pods[uid], repair)
         ]
         refusals = await asyncio.gather(*(self._evict(pod, repair) for pod in pods))
         return min(filter(None, refusals), default=_PODS_ENDING) if pods else None

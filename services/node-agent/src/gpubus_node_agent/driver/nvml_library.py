@@ -16,18 +16,22 @@ def preload(root: Path, library: str = LIBRARY) -> list[str]:
 
     Callers ask for the bare name, which the loader then finds already loaded.
     """
-    if root == Path("/"):
-        return []
     errors = []
-    for path in dict.fromkeys(resolve(root, f"{folder}/{library}") for folder in _FOLDERS):
-        if path and path.exists():
-            try:
-                ctypes.CDLL(str(path))
-            except OSError as error:
-                errors.append(f"{library} does not load: {error}")
-            else:
-                return []
+    for path in copies_under(root, library):
+        try:
+            ctypes.CDLL(str(path))
+        except OSError as error:
+            errors.append(f"{library} does not load: {error}")
+        else:
+            return []
     return errors
+
+
+def copies_under(root: Path, library: str) -> list[Path]:
+    """None under the agent's own root, where the loader knows best."""
+    folders = () if root == Path("/") else _FOLDERS
+    paths = dict.fromkeys(resolve(root, f"{folder}/{library}") for folder in folders)
+    return [path for path in paths if path and path.exists()]
 
 
 def resolve(root: Path, path: str) -> Path | None:

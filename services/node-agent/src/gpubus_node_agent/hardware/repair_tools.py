@@ -62,6 +62,7 @@ class RealTools:
 
     def gpus_to_reset(self, gpu: Gpu) -> tuple[str, ...]:
         programs.find_nvidia_smi(self._driver.driver_root, self._settings.nvidia_smi)
+        programs.require_cuda(self._driver.driver_root)
         gpus = self._node.inventory.gpus
         group = reset_together(gpu, gpus, self._processes.has_unmanaged_switches())
         if len(gpus) > len(group) and not self._driver.has_log:
@@ -103,7 +104,7 @@ class RealTools:
             # If this fails and matters, persistenced is named below.
             await self._nvidia_smi("-i", gpu, "--persistence-mode=0")
         deadline = asyncio.get_running_loop().time() + _LET_GO_SECONDS
-        while busy := await self._why_busy(repair, ()):
+        while busy := why_paused(self._driver.paused_by) or await self._why_busy(repair, ()):
             if asyncio.get_running_loop().time() > deadline:
                 raise StepError("retry", busy)
             await asyncio.sleep(_RETRY_SECONDS)

@@ -12,14 +12,14 @@ from gpubus.protocol.repair import Repair
 from gpubus_node_agent.hardware.monitor import MonitorState
 from gpubus_node_agent.node import OPERATOR, Node
 from gpubus_node_agent.repair.runner import RepairRunner
-from gpubus_node_agent.repair.settings import RepairSettings
 from gpubus_node_agent.repair.steps import StepError
 from gpubus_node_agent.repair.tools import REPAIR, reset_together, why_paused
+from gpubus_node_agent.settings import AgentSettings
 
 BOOT = "simulated"  # The same in every run: restarting the agent is no reboot.
 STEP_SECONDS = 0.5  # of a reset and of a test, so that they can be watched
 
-_DEFAULT_REPAIRS = RepairSettings()
+_DEFAULTS = AgentSettings()
 # A fleet file names no architecture. These are the data-centre cards with NVLink before Ampere.
 _OLD_NVLINK_MODELS = re.compile(r"\b[PV]100")
 
@@ -27,11 +27,12 @@ _OLD_NVLINK_MODELS = re.compile(r"\b[PV]100")
 class Simulation:
     """Stands in for a node's hardware."""
 
-    def __init__(self, node: Node, settings: RepairSettings = _DEFAULT_REPAIRS) -> None:
+    def __init__(self, node: Node, settings: AgentSettings = _DEFAULTS) -> None:
         self._node = node
         state = node.stored("hardware", MonitorState)
         self.paused_by = {OPERATOR} if state and state.paused else set()
-        self.repairs = RepairRunner(node, SimulatedTools(node, self), settings)
+        tools = SimulatedTools(node, self)
+        self.repairs = RepairRunner(node, tools, settings.repair, settings.delivering)
 
     async def run(self) -> None:
         node = self._node

@@ -73,7 +73,8 @@ class RealHardware:
             self._log.position = self._monitor.state.log_position
         self.paused_by = {OPERATOR} if self._monitor.state.paused else set()
         self._last_polls: dict[str, Polled] = {}
-        self.repairs = RepairRunner(node, RealTools(node, self, settings.repair), settings.repair)
+        tools = RealTools(node, self, settings.repair)
+        self.repairs = RepairRunner(node, tools, settings.repair, settings.delivering)
 
     @property
     def driver_root(self) -> Path:

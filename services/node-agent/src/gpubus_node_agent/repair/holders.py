@@ -8,14 +8,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from gpubus_node_agent.driver import worker
+from gpubus_node_agent.driver.cgroups import pod_uids
 
 PERSISTENCED = "nvidia-persistenced"
 FABRIC_MANAGER = "nv-fabricmanager"
 OWN_WORKER = "gpubus's worker"
 
 _HOST_PROCESSES = Path("/host/proc")  # In a pod, where the node's own root is mounted.
-# systemd's cgroup driver writes the UID with underscores.
-_POD_UID = re.compile(r"pod([0-9a-f]{8}(?:[-_][0-9a-f]{4}){3}[-_][0-9a-f]{12})")
 
 
 class Holder(NamedTuple):
@@ -41,8 +40,8 @@ class Processes:
         for process in self._all():
             with suppress(FileNotFoundError, ProcessLookupError):  # It has ended.
                 if not names.isdisjoint(_open_files(process)):
-                    pod = _POD_UID.search((process / "cgroup").read_text(errors="replace"))
-                    uid = pod[1].replace("_", "-") if pod else None
+                    uids = pod_uids((process / "cgroup").read_text(errors="replace"))
+                    uid = uids[0] if uids else None
                     found.append(Holder(int(process.name), _program(process), uid))
         return sorted(found)
 

@@ -15,11 +15,11 @@ from msgspec import Struct, field
 
 from gpubus.base.errors import UserError
 from gpubus_node_agent.driver import self_test
-from gpubus_node_agent.driver.nvml_library import resolve
+from gpubus_node_agent.driver.nvml_library import LIBRARY, copies_under, resolve
 from gpubus_node_agent.repair.settings import RepairSettings
 from gpubus_node_agent.repair.steps import StepError
 
-# The last three are those of Talos, Flatcar and Google's Container-Optimized OS.
+# The last is that of Google's Container-Optimized OS.
 _SMI_FOLDERS = ("usr/bin", "bin", "usr/local/bin", "opt/bin", "home/kubernetes/bin/nvidia/bin")
 _SMI_UNSUPPORTED = 3
 # A bad argument, no permission, no library, and chroot's own. None says anything of the card.
@@ -79,6 +79,12 @@ def find_nvidia_smi(driver_root: Path, given: Path | None) -> list[str]:
                 return ["chroot", str(driver_root), program]
     what = given or f"nvidia-smi under {driver_root}"
     raise UserError(f"the agent cannot find {what}, which resets cards; see --nvidia-smi")
+
+
+def require_cuda(driver_root: Path) -> None:
+    """Without it a sound card would be reset, and then fail for want of a test."""
+    if copies_under(driver_root, LIBRARY) and not copies_under(driver_root, self_test.CUDA_LIBRARY):
+        raise UserError(f"{driver_root} lacks {self_test.CUDA_LIBRARY}, which the self-test needs")
 
 
 def check_reset(ended: Ended) -> None:

@@ -10,7 +10,10 @@ from msgspec.structs import replace
 from gpubus.base.errors import UserError
 from gpubus.protocol.repair import Cancel, Order, Proceed, Rehearsal, Repair, RepairOrders, Start
 from gpubus.runtime.tasks import together
+from gpubus_node_agent.delivery import DeliverySettings
+from gpubus_node_agent.delivery.claims import prepared_claims
 from gpubus_node_agent.node import Node, Signal
+from gpubus_node_agent.repair.claims import with_claims
 from gpubus_node_agent.repair.reboot_file import RebootFile
 from gpubus_node_agent.repair.settings import RepairSettings
 from gpubus_node_agent.repair.steps import Result, StepError, advance, with_detail
@@ -26,8 +29,11 @@ class RepairRunner:
     """Writes each step down before it acts. The allocator's orders move a repair up to the reset;
     from there it needs nobody else."""
 
-    def __init__(self, node: Node, tools: Tools, settings: RepairSettings) -> None:
+    def __init__(
+        self, node: Node, tools: Tools, settings: RepairSettings, delivery: DeliverySettings
+    ) -> None:
         self._node = node
+        self._delivery = delivery
         self._tools = tools
         self._limits_seconds = {
             "draining": settings.repair_drain_seconds,
@@ -105,7 +111,13 @@ class RepairRunner:
             elif repair.step == "releasing":
                 self._schedule(repair)
             else:
-                self._advance(repair, "done")
+                self._advance(self._with_claims(repair), "done")
+
+    def _with_claims(self, repair: Repair) -> Repair:
+        inventory = self._node.inventory
+        if inventory.delivery.mode == "none":
+            return repair
+        return with_claims(repair, inventory.gpus, prepared_claims(self._delivery).by_uid.values())
 
     def _start_automatic(self, order: Start) -> None:
         tried = any(repair.fault_event == order.fault_event for repair in self._repairs.values())
