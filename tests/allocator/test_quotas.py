@@ -95,6 +95,24 @@ def test_memory_is_written_in_mib_or_bytes(text, mib):
     assert [one.hard for one in ledger.quotas.limits(QuotaScope("default", "", False))] == [mib] * 2
 
 
+def test_a_replica_and_an_instance_count_as_their_part_of_the_card():
+    sliced = {"timeSlicing": {"resources": [{"name": GPU, "replicas": 4}]}}
+    replicated = node("n", card(), nvidia_plugin={"version": "v1", "sharing": sliced})
+    single = node("n", card(memory=96000, mig=MIG), labels={"nvidia.com/mig.strategy": "single"})
+    for one, mib, cores in ((replicated, 6000, 25), (single, 40000, 42)):
+        ledger, exact = make_ledger(one), {GPU: 1, MEMORY: mib, CORES: cores, "gpubus.dev/share": 0}
+        limit(ledger, exact)
+        assert statuses(plan(ledger, pod("a", gpu=1), pod("b", gpu=1))) == ["placed", "refused"]
+        assert used(ledger) == exact
+
+
+def test_shares_can_be_limited_apart_from_whole_cards():
+    ledger = mixed()
+    limit(ledger, {"limits.gpubus.dev/share": 1})
+    outcomes = plan(ledger, pod("a", mib=1), pod("b", cores=1), pod("c", gpu=1))
+    assert statuses(outcomes) == ["placed", "refused", "placed"]
+
+
 def test_a_model_that_is_used_up_leaves_the_others():
     cards = [card("GPU-h0", 80000, H100), card("GPU-h1", 80000, H100), card("GPU-a", 80000, A100)]
     ledger = make_ledger(node("n", *cards))

@@ -127,6 +127,13 @@ async def test_a_subscriber_with_the_ready_made_login_hears_of_a_fault(site, tmp
     wait_until(lambda: "GPUUnhealthy" in json.dumps(site.cluster.events("gpubus-first")))
 
 
+def test_a_pod_that_asks_for_nothing_runs_with_the_runtimes_variables_overridden(site):
+    greedy = simple("greedy", nodeName="node-1")
+    greedy["spec"]["containers"][0]["env"] = [{"name": "NVIDIA_VISIBLE_DEVICES", "value": "all"}]
+    _, seen = site.start(greedy)
+    assert (seen.env["NVIDIA_VISIBLE_DEVICES"], seen.env["ASCEND_VISIBLE_DEVICES"]) == ("void", "")
+
+
 def test_the_console_serves_the_dashboard(site, tmp_path):
     with port_forward(site, tmp_path, "deploy/gpubus-console", 8080):
         wait_until(lambda: "node-1" in fetch("http://127.0.0.1:8080/api/fleet"))

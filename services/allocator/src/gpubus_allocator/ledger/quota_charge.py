@@ -76,18 +76,23 @@ def _by_resource(
     if ask.resource in names.chips:
         return {ask.resource: 1, f"{ask.resource}-memory": memory_mib}
     amounts = {ask.resource: 1}
+    if not ask.plain and (ask.memory_percent < 100 or ask.cores < ALL_CORES):
+        amounts[names.share] = 1
+    stated_cores = 0 if ask.plain else ask.cores  # A bare count may get a replica or an instance.
     if kind is None:
-        percent = ask.memory_percent % 100  # A request for all may yet get a MIG instance.
+        percent, cores = ask.memory_percent % 100, 0  # "All" may yet be all of a MIG instance.
     elif kind.shareable_mib:
         percent = min(100, -(-100 * memory_mib // kind.shareable_mib))
     else:
         percent = 100
     if kind and kind.mig:
-        amounts[kind.mig.resource], cores = 1, percent
+        amounts[kind.mig.resource] = 1
+    if kind and (kind.mig or kind.replica):  # Its booked cores say nothing of its part of the card.
+        cores = percent
     return amounts | {
         names.memory: memory_mib,
         names.percentage: percent,
-        names.cores: max(cores, ask.cores),
+        names.cores: max(cores, stated_cores),
     }
 
 
