@@ -175,16 +175,17 @@ def test_a_node(cluster, make_namespaces, nats, gpubus, tmp_path):
                 well[name].startswith("ok") for name in ("cdi", "plugins", "visible-devices")
             )
 
-            with inside("rival", sys.executable, other_plugin.__file__, "GPU-a") as rival:
+            with inside("rival", sys.executable, other_plugin.__file__, "GPU-a", "GPU-b") as rival:
                 rival.wait_for_output("listed")
-                wait_until(lambda: real.allocatable("nvidia.com/gpu") == 1)
+                wait_until(lambda: real.allocatable("nvidia.com/gpu") == 2)
+                rivalry = doctor()["plugins"]  # before a fault makes the agent list its tokens anew
                 real.switch_cdi(False)
                 machine.driver.driver_loaded = 0
                 write(tmp_path, "etc/containerd/config.toml", CONTAINERD.format("/usr/bin"))
                 ill = doctor()
     assert ill["driver"].startswith("failed: No GPU driver")
     assert ill["cdi"].endswith("CDI is switched off in containerd. set enable_cdi = true.")
-    assert ill["plugins"].startswith("failed") and "at other.sock" in ill["plugins"]
+    assert rivalry.startswith("failed") and "at other.sock" in rivalry
     assert ill["visible-devices"].startswith("warning")
 
 
