@@ -66,3 +66,19 @@ async def test_the_self_test_passes(opened):
     gpu = opened[2][0].gpu
     uuid = gpu.mig[0].uuid if gpu.mig else gpu.uuid
     assert (await run_self_test(uuid, Path("/"), 300, percent=5)).endswith(" MiB")
+
+
+@pytest.mark.skipif(not shutil.which("nvidia-smi"), reason="there is no NVIDIA driver")
+def test_mig_profiles_and_instances_agree_with_nvidia_smi():
+    backend = NvmlBackend(Path("/"), HardwareSettings().mig_capabilities, mig_on_demand=True)
+    backend.open()
+    cards = [backend.poll(backend.attach(index)) for index in range(backend.count())]
+    cards = [card for card in cards if card.mig_layout and card.mig_layout.profiles]
+    if not cards:
+        pytest.skip("no card is in MIG mode, or this user may not list its instances")
+    for card in cards:
+        query = ["nvidia-smi", "mig", "-i", card.gpu.uuid, "-lgipp"]
+        listed = subprocess.run(query, check=True, capture_output=True, text=True).stdout
+        for profile in card.mig_layout.profiles:
+            assert f"{{{','.join(map(str, profile.starts))}}}:{profile.size}" in listed
+        assert {part.gi for part in card.gpu.mig} <= {one.gi for one in card.mig_layout.instances}

@@ -8,15 +8,16 @@ from pathlib import Path
 from gpubus_cli.install.debian import cache_dir
 
 
-def build(source: Path, soname: str, *others: Path) -> Path:
-    """Return a folder for LD_LIBRARY_PATH that holds the sources built as `soname`."""
-    sources = source, *others
-    digest = hashlib.sha256(b"".join(map(Path.read_bytes, sources))).hexdigest()[:16]
+def build(source: Path, soname: str, *appended: Path) -> Path:
+    """Return a folder for LD_LIBRARY_PATH that holds the sources, joined, built as `soname`."""
+    text = b"".join(part.read_bytes() for part in (source, *appended))
+    digest = hashlib.sha256(text).hexdigest()[:16]
     folder = cache_dir() / "standins" / f"{source.stem}-{digest}"
     if not (folder / soname).exists():
         folder.mkdir(parents=True, exist_ok=True)
         draft = folder / f"draft-{os.getpid()}"
         flags = ["-shared", "-fPIC", "-O1", "-Wall", "-Werror", f"-Wl,-soname,{soname}"]
-        subprocess.run([os.environ.get("CC", "cc"), *flags, "-o", draft, *sources], check=True)
+        command = [os.environ.get("CC", "cc"), *flags, "-o", draft, "-x", "c", "-"]
+        subprocess.run(command, input=text, check=True)
         draft.rename(folder / soname)
     return folder

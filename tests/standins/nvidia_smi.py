@@ -36,7 +36,7 @@ def reset(folder, file, cards):
     for card in cards:
         card.reset()
         for instance in card.instances:
-            instance.present = 0
+            instance.present = instance.size = 0
     return 0
 
 

@@ -19,13 +19,18 @@
 enum { OK = 0, UNINITIALIZED = 1, INVALID_ARGUMENT = 2, NOT_SUPPORTED = 3, NO_PERMISSION = 4,
        NOT_FOUND = 6, DRIVER_NOT_LOADED = 9, TIMEOUT = 10, GPU_IS_LOST = 15, RESET_REQUIRED = 16,
        VERSION_MISMATCH = 25 };
-enum { MAX_CARDS = 16, MAX_INSTANCES = 8, MAX_LINKS = 18 };
+enum { MAX_CARDS = 16, MAX_INSTANCES = 8, MAX_LINKS = 18, MAX_PROFILES = 10 };
 enum { REMOTE_LINK_FIELD = 146, LINK_STATE_FIELD = 165, RECOVERY_ACTION_FIELD = 230 };
 enum { AMPERE = 7, HOPPER = 9, LINK_ACTIVE = 1 };
 #define NOT_GIVEN 0xFFFFFFFFu
 
 /* Every number is 64 bits wide, so that nvml.py needs no padding rules. -1 is "not supported". */
-typedef struct { char uuid[96], name[96]; int64_t present, error, gi, ci, memory_mib; } Instance;
+typedef struct {
+    char uuid[96], name[96];
+    int64_t present, error, gi, ci, memory_mib;
+    int64_t profile_id, start, size, serial, in_use, last_xid; /* for nvml_mig.c */
+} Instance;
+typedef struct { char name[32]; int64_t id, compute_slices, size, starts, most, memory_mib; } Profile;
 typedef struct { int64_t state, remote_bus, remote_port; } Link;
 typedef struct {
     char uuid[96], name[96];
@@ -36,6 +41,9 @@ typedef struct {
     int64_t fabric_state, fabric_status, fabric_summary, fabric_mask;
     int64_t clock_reasons, pcie_lanes, performance_state, link_count, persistence;
     int64_t registered_events, registrations;
+    int64_t instances_made, compute_instance_error, compute_instances_hang;
+    int64_t mig_switches, mig_switch_error;
+    Profile profiles[MAX_PROFILES];
     Link links[MAX_LINKS];
     Instance instances[MAX_INSTANCES];
 } Card;

@@ -36,7 +36,16 @@ _NAMES = [("uuid", ctypes.c_char * 96), ("name", ctypes.c_char * 96)]
 
 
 class Instance(ctypes.Structure):
-    _fields_ = _NAMES + _numbers("present error gi ci memory_mib")
+    _fields_ = _NAMES + _numbers(
+        "present error gi ci memory_mib profile_id start size serial in_use last_xid"
+    )
+
+
+class Profile(ctypes.Structure):
+    _fields_ = (
+        ("name", ctypes.c_char * 32),
+        *_numbers("id compute_slices size starts most memory_mib"),
+    )
 
 
 class Link(ctypes.Structure):
@@ -53,6 +62,9 @@ class Card(ctypes.Structure):
         *_numbers("fabric_state fabric_status fabric_summary fabric_mask"),
         *_numbers("clock_reasons pcie_lanes performance_state link_count persistence"),
         *_numbers("registered_events registrations"),
+        *_numbers("instances_made compute_instance_error compute_instances_hang"),
+        *_numbers("mig_switches mig_switch_error"),
+        ("profiles", Profile * 10),
         ("links", Link * 18),
         ("instances", Instance * 8),
     )
@@ -106,6 +118,7 @@ class NvmlMachine:
             Path(__file__).with_suffix(".c"),
             "libnvidia-ml.so.1",
             Path(__file__).with_name("nvml_processes.c"),
+            Path(__file__).with_name("nvml_mig.c"),
         )
         self.cuda_folder = build(Path(__file__).with_name("cuda.c"), "libcuda.so.1")
         with (folder / "machine").open("w+b") as file:

@@ -1,16 +1,10 @@
-/* The stand-in NVML's process queries. A card's processes are the lines of the file
+/* Appended to nvml.c: the process queries. A card's processes are the lines of the file
  * $NVML_STANDIN/processes-UUID, which nvml_processes.py writes.
  */
-#include <stdint.h>
-#include <stdio.h>
-#include <stdlib.h>
 #include <time.h>
 
-enum { OK = 0, NOT_SUPPORTED = 3, NOT_FOUND = 6, INSUFFICIENT_SIZE = 7 };
+enum { INSUFFICIENT_SIZE = 7 };
 enum { COMPUTE = 1, GRAPHICS = 2, MPS_CLIENT = 4, MAX_PROCESSES = 256 };
-
-int nvmlDeviceGetUUID(void *handle, char *out, unsigned size);
-int nvmlDeviceGetMigMode(void *handle, unsigned *current, unsigned *pending);
 
 typedef struct { unsigned pid; uint64_t bytes; unsigned gi, ci; } Info;
 typedef struct { Info info; unsigned kinds, percent; } Process;

@@ -1,10 +1,12 @@
 """What each card can hold. The allocator, the agent and the command line all count by this."""
 
 from collections import Counter
+from collections.abc import Iterator
 
 from msgspec import Struct
 
 from gpubus.model.devices import ALL_CORES, Gpu, LogicalDevice, MigInstance, owner_uuid
+from gpubus.model.mig_places import NOT_MADE, read_place
 from gpubus.protocol.allocations import AssignedDevice
 from gpubus.protocol.inventory import Inventory, NvidiaPlugin
 
@@ -33,6 +35,12 @@ class Card(Struct, frozen=True, kw_only=True, gc=False):
         if self.mig:
             return self.memory_mib // slots, self.cores // slots
         return max(1, self.shareable_mib // slots), ALL_CORES // slots if self.plugin.mps else 0
+
+    @property
+    def slices(self) -> int:
+        """0 unless it is a place, where an instance is made on demand. Places overlap."""
+        place = read_place(self.uuid)
+        return place.slices if place else 0
 
     @property
     def divisible(self) -> bool:
@@ -79,7 +87,7 @@ def _cards_on(gpu: Gpu, inventory: Inventory) -> list[Card]:
     # The compute instances of a GPU instance, and their replicas, each get an equal part of it.
     parts = Counter(device.gi for device in gpu.devices)
     cards = []
-    for mig in gpu.mig:
+    for mig in (mig for mig in gpu.mig if not read_place(mig.uuid)):
         if devices := tuple(one for one in gpu.devices if owner_uuid(one.id) == mig.uuid):
             card = Card(
                 uuid=mig.uuid,
@@ -91,4 +99,18 @@ def _cards_on(gpu: Gpu, inventory: Inventory) -> list[Card]:
                 plugin=inventory.nvidia_plugin,
             )
             cards.append(card)
-    return cards
+    return cards + list(_places_on(gpu))
+
+
+def _places_on(gpu: Gpu) -> Iterator[Card]:
+    for device in gpu.devices:
+        if place := read_place(device.id):
+            gi, ci = (NOT_MADE if one is None else one for one in (device.gi, device.ci))
+            yield Card(
+                uuid=device.id,
+                gpu=gpu,
+                mig=MigInstance(device.id, place.profile, gi, ci, device.memory_mib),
+                devices=(device,),
+                memory_mib=device.memory_mib,
+                cores=ALL_CORES,
+            )

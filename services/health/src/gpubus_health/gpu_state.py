@@ -5,6 +5,7 @@ from datetime import datetime
 from msgspec import Struct, field
 
 from gpubus.model.devices import Gpu, LogicalDevice
+from gpubus.model.mig_places import overlaps_any, read_places
 from gpubus.protocol.agent import Reading
 from gpubus.protocol.messages import Message
 from gpubus.protocol.repair import Repair
@@ -44,7 +45,10 @@ class Fault(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
             return card.devices
         # A GI that has none of its old instances left was recreated, though its id is the same.
         old = {part.gi for part in card.mig or () if part.uuid in self.instances}
-        return tuple(d for d in card.devices if d.gi in old and reaches(self.gi, self.ci, d))
+        struck = [d for d in card.devices if d.gi in old and reaches(self.gi, self.ci, d)]
+        # An instance on the same slices could be made only by destroying this one, fault and all.
+        places = read_places(device.id for device in struck)
+        return tuple(d for d in card.devices if d in struck or overlaps_any(d.id, places))
 
 
 class GpuState(Message, frozen=True, kw_only=True):

@@ -12,6 +12,7 @@ from prometheus_client import REGISTRY
 
 from gpubus.base.errors import UserError, suggest
 from gpubus.bus.connection import connect
+from gpubus.cards import read_cards
 from gpubus.http.probes import monitored
 from gpubus.kube.client import has_cluster
 from gpubus.model.ascend import load_chips
@@ -35,6 +36,9 @@ from gpubus_node_agent.usage.service import UsageService
 log = structlog.get_logger()
 
 _HEALTH_WAIT_SECONDS = 2  # Containers must still start while the bus is away.
+_ON_DEMAND_NEEDS_PLUGIN = (
+    "MIG instances are made on demand only for a kubelet's pods, with --delivery device-plugin"
+)
 
 
 async def run(settings: AgentSettings) -> None:
@@ -106,6 +110,8 @@ async def _outcome(task: asyncio.Task[None]) -> None:
 
 def _real_node(name: str, settings: AgentSettings, journal: Journal) -> Node:
     sharing = settings.sharing.on_node(name)
+    if sharing.mig == "on-demand" and settings.delivering.mode != "device-plugin":
+        raise UserError(_ON_DEMAND_NEEDS_PLUGIN)
     try:
         boot = settings.hardware.boot_id_file.read_text().strip()
     except OSError as error:
@@ -138,6 +144,9 @@ def _simulated_nodes(settings: AgentSettings, journal: Journal) -> list[Node]:
         "simulating GPUs: no hardware is read", fleet=str(settings.fleet), nodes=len(chosen)
     )
     if len(chosen) == 1:
+        has_places = any(card.slices for card in read_cards(chosen[0]).values())
+        if has_places and settings.delivering.mode == "dra":
+            raise UserError(_ON_DEMAND_NEEDS_PLUGIN)
         delivery = initial_delivery(settings.delivering, True)
         delivery = replace(delivery, enforcement=chosen[0].delivery.enforcement)
         chosen = [replace(chosen[0], delivery=delivery)]

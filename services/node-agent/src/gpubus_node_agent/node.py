@@ -19,6 +19,7 @@ from gpubus.protocol.health import NodeHealth
 from gpubus.protocol.inventory import Delivery, Inventory, NvidiaPlugin
 from gpubus.protocol.messages import encode
 from gpubus.protocol.repair import Rehearsal, RepairOrders
+from gpubus_node_agent.driver.mig import MigDemand
 from gpubus_node_agent.driver.samples import Sampled
 from gpubus_node_agent.store.event_queue import EventQueue
 from gpubus_node_agent.store.journal import Journal
@@ -49,7 +50,11 @@ class Hardware(Protocol):
     @property
     def repairs(self) -> Repairs: ...
 
+    makes_mig_instances: bool
+
     async def run(self) -> None: ...
+
+    def want_mig_instances(self, demand: MigDemand | None) -> None: ...
 
     async def pause(self, by: str, paused: bool) -> None:
         """Returns once the driver has been let go of, if anyone's pause stands."""
@@ -241,6 +246,13 @@ class Node:
     def set_nvidia_plugin(self, plugin: NvidiaPlugin) -> None:
         self._set_inventory(replace(self.inventory, nvidia_plugin=plugin))
         self.hardware.poll_all()
+
+    @property
+    def makes_mig_instances(self) -> bool:
+        return self.hardware.makes_mig_instances
+
+    def want_mig_instances(self, demand: MigDemand | None) -> None:
+        self.hardware.want_mig_instances(demand)
 
     async def inventory_published(self) -> None:
         await self._progressed.until(self.is_published)

@@ -3,7 +3,7 @@
 import os
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 from msgspec.structs import asdict, replace
@@ -19,10 +19,19 @@ from gpubus_node_agent.delivery import DeliverySettings
 from gpubus_node_agent.repair.settings import RepairSettings
 from gpubus_node_agent.usage_settings import UsageSettings
 
+_UUID_OR_PCI = r"(?i)\A(GPU-[\w-]+|([0-9a-f]{4}){1,2}:[0-9a-f]{2}:[0-9a-f]{2}(\.0)?)\Z"
+
 _Replicas = Annotated[int, about("Pods that may share one card.", ge=1, le=MAX_REPLICAS)]
 _MigReplicas = Annotated[int, about("Pods that may share one MIG instance.", ge=1, le=MAX_REPLICAS)]
 _MemoryScaling = Annotated[float, about("Offer this many times a card's memory.", gt=0, le=100)]
 _CoreScaling = Annotated[float, about("Offer this many times a card's cores.", gt=0, le=100)]
+_MigMode = Annotated[
+    Literal["static", "on-demand"], about("on-demand: make MIG instances as pods ask for them.")
+]
+_MigCards = Annotated[
+    tuple[Annotated[str, Meta(pattern=_UUID_OR_PCI)], ...],
+    about("A UUID or PCI address of a card to make them on. Default: all that have MIG."),
+]
 
 
 class _Override(Struct, kw_only=True, forbid_unknown_fields=True):
@@ -31,6 +40,8 @@ class _Override(Struct, kw_only=True, forbid_unknown_fields=True):
     mig_replicas: _MigReplicas | None = None
     memory_scaling: _MemoryScaling | None = None
     core_scaling: _CoreScaling | None = None
+    mig: _MigMode | None = None
+    mig_cards: _MigCards | None = None
 
 
 class _Overrides(Struct, forbid_unknown_fields=True):
@@ -42,8 +53,10 @@ class Sharing(Settings, frozen=True, kw_only=True):
     mig_replicas: _MigReplicas = 1
     memory_scaling: _MemoryScaling = 1.0
     core_scaling: _CoreScaling = 1.0
+    mig: _MigMode = "static"
+    mig_cards: _MigCards = ()
     node_overrides: Annotated[
-        Path | None, about("A file that sets the four above for chosen nodes.")
+        Path | None, about("A file that sets the six above for chosen nodes.")
     ] = None
 
     def on_node(self, node: str) -> "Sharing":
@@ -54,6 +67,11 @@ class Sharing(Settings, frozen=True, kw_only=True):
                 given = {k: v for k, v in asdict(entry).items() if k != "name" and v is not None}
                 sharing = replace(sharing, **given)
         return sharing
+
+    def is_on_demand(self, gpu: Gpu) -> bool:
+        names = {name.lower().removesuffix(".0") for name in self.mig_cards}
+        given = not names or not names.isdisjoint((gpu.uuid.lower(), gpu.pci, f"0000{gpu.pci}"))
+        return self.mig == "on-demand" and given
 
     def with_devices(self, gpu: Gpu, plugin: NvidiaPlugin) -> Gpu:
         if gpu.devices:
@@ -112,7 +130,8 @@ class AgentSettings(Settings, frozen=True, kw_only=True):
         if self.fleet and self.sharing != Sharing():
             raise UserError(
                 "with --fleet, the file sets replicas and scaling; leave out --replicas, "
-                "--mig-replicas, --memory-scaling, --core-scaling and --node-overrides"
+                "--mig-replicas, --memory-scaling, --core-scaling, --mig, --mig-cards and "
+                "--node-overrides"
             )
 
     @property

@@ -22,6 +22,7 @@ class LogicalDevice(Struct, frozen=True, omit_defaults=True, gc=False):
     id: str
     gi: int | None = None
     ci: int | None = None
+    memory_mib: int = 0  # only of a place, where a MIG instance can be made on demand
 
 
 class Gpu(Struct, frozen=True, kw_only=True, gc=False):
@@ -58,5 +59,8 @@ def mig_devices(instance: MigInstance, replicas: int) -> tuple[LogicalDevice, ..
 
 
 def owner_uuid(device_id: str) -> str:
-    """The UUID of the card or MIG instance that a logical device is, or is a replica of."""
-    return device_id.partition("::")[0]
+    """The UUID of the card or MIG instance that a logical device is, or is a replica of.
+
+    A place for a MIG instance is a card of its own, and goes by its whole id.
+    """
+    return device_id if "@" in device_id else device_id.partition("::")[0]

@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 from uuid import NAMESPACE_DNS, uuid5
 
 from msgspec import Meta, Struct
@@ -16,6 +16,7 @@ from gpubus.model.ascend import Chip
 from gpubus.model.devices import DEFAULT_REPLICAS, Gpu, MigInstance, card_replicas, mig_devices
 from gpubus.nvidia_config import MAX_REPLICAS, NvidiaConfig
 from gpubus.protocol.inventory import Delivery, Enforcement, Inventory, Machine, NvidiaPlugin, Taint
+from gpubus.simulation.mig_tables import MOST_PLACES, on_demand
 
 MAX_GPUS_PER_NODE = 64
 # At all of these together, a fleet takes about 2 GB.
@@ -54,7 +55,11 @@ class _Device(Struct, kw_only=True, forbid_unknown_fields=True):
     pci: str | None = None
     numa: _Id | None = None
     nvlink: str | None = None  # cards that give the same name are linked
-    mig: list[_Mig] | None = None
+    mig: list[_Mig] | Literal["on-demand"] | None = None
+
+    @property
+    def instances(self) -> list[_Mig]:
+        return self.mig if isinstance(self.mig, list) else []
 
 
 class _Node(Struct, kw_only=True, forbid_unknown_fields=True):
@@ -107,13 +112,14 @@ def _check_size(nodes: list[_Node], chips: Mapping[str, Chip]) -> None:
         totals["labels and taints"] += copies * (len(node.labels) + len(node.taints))
         most_replicas = max(node.plugin.replicas.values(), default=0)
         for device in node.devices:
-            cards, instances = copies * device.count, device.mig or ()
+            cards, instances = copies * device.count, device.instances
             usual = chips[device.model].slots if device.model in chips else DEFAULT_REPLICAS
             of_instances = sum(mig.replicas or device.replicas or 1 for mig in instances)
             totals["logical devices"] += cards * max(
                 of_instances or device.replicas or usual, most_replicas * (len(instances) or 1)
             )
-            totals["cards and MIG instances"] += cards * (1 + len(instances))
+            places = MOST_PLACES * (device.mig == "on-demand")
+            totals["cards and MIG instances"] += cards * (1 + len(instances) + places)
     for what, limit in FLEET_LIMITS.items():
         if totals[what] > limit:
             raise UserError(f"{totals[what]} {what}; the limit is {limit}")
@@ -215,10 +221,12 @@ def _nvidia_card(
             mig.ci,
             device_memory_mib(mig.memory),
         ): mig.replicas or device.replicas or 1
-        for mig in device.mig or ()
+        for mig in device.instances
     }
-    _check_unique("(gi, ci)", ((mig.gi, mig.ci) for mig in device.mig or ()))
-    return Gpu(
+    _check_unique("(gi, ci)", ((mig.gi, mig.ci) for mig in device.instances))
+    if device.mig == "on-demand" and device.replicas not in (None, 1):
+        raise UserError("an instance that is made on demand is not shared; leave out replicas")
+    gpu = Gpu(
         uuid=uuid,
         model=device.model,
         memory_mib=memory_mib,
@@ -233,6 +241,7 @@ def _nvidia_card(
         )
         or card_replicas(uuid, plugin.replicas_of(None) or device.replicas or DEFAULT_REPLICAS),
     )
+    return on_demand(gpu) if device.mig == "on-demand" else gpu
 
 
 def _pci(text: str) -> str:

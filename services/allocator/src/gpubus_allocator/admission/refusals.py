@@ -22,7 +22,7 @@ _KEYS = preferences.KEYS | {gangs.SIZE, gangs.REQUIRE_TOPOLOGY, gangs.PREFER_TOP
 _KEYS_COMPARED = 32  # with those that we know, which is slow
 _UNSUPPORTED = {
     "huawei.com/vnpu-mode": "Ascend chips are sliced only by template",
-    "nvidia.com/mig-profile-preference": "the smallest existing MIG instance that fits is used",
+    "nvidia.com/mig-profile-preference": "the smallest MIG instance that fits is used",
     "hami.io/numa-alignment": f"use {preferences.NUMA_BIND}",
 }
 

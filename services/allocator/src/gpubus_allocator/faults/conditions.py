@@ -7,6 +7,7 @@ from gpubus.kube.client import STRATEGIC_PATCH, Kube
 from gpubus.kube.events import timestamp
 from gpubus.kube.objects import Condition, Node, find_condition
 from gpubus.kube.status_writer import StatusWriter
+from gpubus.model.mig_places import one_layout
 from gpubus.protocol.health import DeviceGroup, Judgement
 from gpubus_allocator.ledger.ledger import Ledger
 from gpubus_allocator.ledger.node import NodeState
@@ -80,7 +81,8 @@ def _condition(node: NodeState) -> Condition:
         return _CLEAR
     lost = sum(len(group.devices) for group in faults)
     total = sum(len(group.devices) for group in groups)
-    lost_mib = sum(card.total_mib for card in node.cards if card.out == "unhealthy")
+    out = one_layout(card.uuid for card in node.cards if card.out == "unhealthy")
+    lost_mib = sum(card.total_mib for card in node.cards if card.uuid in out)
     capacity = f"{lost} of {total} devices{f' ({lost_mib} MiB)' if lost_mib else ''} out of service"
     message = ". ".join([capacity, *(_fault(node, group).rstrip(".") for group in faults)])
     reason = "HeldByOperator" if all(one.reason == "held" for one in faults) else "UnderRepair"

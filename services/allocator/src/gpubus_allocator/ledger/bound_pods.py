@@ -5,6 +5,7 @@ from msgspec.structs import replace
 
 from gpubus.kube.objects import Pod
 from gpubus.model.devices import owner_uuid
+from gpubus.model.mig_places import read_place
 from gpubus.pods.assignment import (
     Assignment,
     CardUse,
@@ -106,6 +107,8 @@ def _after_swap(pod: Pod, stored: Assignment, node: NodeState) -> Assignment | N
             share = card.kind.mig
             if not same or card in used or bool(share) != (owner_uuid(sample.device) != use.gpu):
                 continue
+            if _position(card.uuid) != _position(sample.device):
+                continue
             if booked and card.uuid in booked.uses:  # moved already; the write has yet to land
                 spare = list(booked.uses[card.uuid].devices)
             elif _has_room(card, use) and (not share or share.memory_mib == sample.memory_mib):
@@ -132,6 +135,11 @@ def _after_swap(pod: Pod, stored: Assignment, node: NodeState) -> Assignment | N
         containers=containers,
         models={gpu: model for gpu, model in models.items() if gpu in kept},
     )
+
+
+def _position(device: str) -> str | None:
+    place = read_place(device)
+    return place.position if place else None
 
 
 def _has_room(card: CardState, use: CardUse) -> bool:

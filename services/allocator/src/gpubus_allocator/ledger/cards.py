@@ -63,14 +63,17 @@ class CardState:
     """One card, and what is left of it."""
 
     __slots__ = (
-        "cores", "degraded", "devices", "free_cores", "free_mib", "free_slots", "gpu", "indexed",
-        "kind", "memory_mib", "out", "taken", "total_mib", "uuid", "xid",
+        "cores", "degraded", "devices", "free_cores", "free_mib", "free_slots", "gpu",
+        "has_instance", "indexed", "kind", "memory_mib", "out", "slices", "taken", "total_mib",
+        "uuid", "xid",
     )  # fmt: skip
 
     def __init__(self, card: Card, kind: Kind):
         self.gpu = card.gpu
         self.uuid = card.uuid
         self.kind = kind
+        self.slices = card.slices
+        self.has_instance = card.devices[0].gi is not None
         self.devices = tuple(device.id for device in card.devices)
         self.total_mib = card.memory_mib
         self.memory_mib = self.free_mib = card.shareable_mib if kind.mig else kind.shareable_mib

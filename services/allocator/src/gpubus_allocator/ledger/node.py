@@ -4,6 +4,8 @@ from msgspec import Struct
 
 from gpubus.base.quantities import resource_amount
 from gpubus.kube.objects import Node, NodeTaint
+from gpubus.model.mig_places import read_places
+from gpubus.pods.assignment import CardUse
 from gpubus.protocol.health import NodeHealth
 from gpubus.protocol.inventory import Inventory
 from gpubus_allocator.ledger.cards import CardState
@@ -55,8 +57,8 @@ class NodeState:
     of it."""
 
     __slots__ = (
-        "bookings", "cards", "facts", "health", "inventory", "name", "paused", "position",
-        "reservations", "unreadable", "used",
+        "bookings", "cards", "facts", "has_mig", "has_places", "health", "inventory", "name",
+        "paused", "position", "reservations", "unreadable", "used",
     )  # fmt: skip
 
     def __init__(self, name: str) -> None:
@@ -66,6 +68,7 @@ class NodeState:
         self.inventory: Inventory | None = None
         self.health: NodeHealth | None = None
         self.cards: list[CardState] = []
+        self.has_mig = self.has_places = False
         self.bookings: dict[str, Booking] = {}
         self.reservations: dict[str, Reservation] = {}
         self.used: dict[str, int] = {}
@@ -97,8 +100,28 @@ class NodeState:
 
     def set_cards(self, cards: list[CardState]) -> None:
         self.cards = cards
+        self.has_mig = any(card.kind.mig for card in cards)
+        self.has_places = self.has_mig and any(card.slices for card in cards)
         for booking in self.occupants():
             self._charge_cards(booking, 1)
+
+    def uses_of(self, booking: Booking) -> dict[str, CardUse]:
+        """Its own uses, and one of each card that its places for MIG instances keep from others."""
+        places = read_places(booking.uses) if self.has_mig else None
+        if not places:
+            return booking.uses
+        slices: dict[str, int] = {}
+        for place in places:
+            slices[place.gpu] = slices.get(place.gpu, 0) | place.slices
+        # If a place is no longer offered, any fixed instance of its GPU may be the pod's.
+        offered = {card.uuid for card in self.cards if card.uuid in booking.uses}
+        unsure = {place.gpu for place in places if place.id not in offered}
+        return {
+            card.uuid: CardUse(gpu, (), 1, 0, 0, exclusive=True)
+            for card in self.cards
+            if (gpu := card.gpu.uuid) in slices
+            and (card.slices & slices[gpu] if card.slices else gpu in unsure)
+        } | booking.uses
 
     def occupants(self) -> list[Booking]:
         """The pods that are booked here, and those for which room is reserved."""
@@ -124,7 +147,7 @@ class NodeState:
         return before != [(card.out, card.xid, card.degraded) for card in self.cards]
 
     def _charge_cards(self, booking: Booking, sign: int) -> None:
-        if uses := booking.uses:
+        if uses := self.uses_of(booking) if self.has_mig else booking.uses:
             for card in self.cards:
                 if use := uses.get(card.uuid) or uses.get(card.gpu.uuid):
                     card.charge(use, sign)

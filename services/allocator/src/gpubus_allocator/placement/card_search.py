@@ -1,4 +1,4 @@
-"""Arranges a pod's containers on the cards of one node, if any arrangement exists.
+"""The search for an arrangement of a pod's containers on the cards of one node.
 
 Sidecars and app containers run together, so they are searched with backtracking. An ordinary init
 container meets only the sidecars declared before it, so each is then placed on its own.
@@ -10,7 +10,6 @@ from itertools import accumulate
 from msgspec import Struct
 
 from gpubus.model.devices import ALL_CORES
-from gpubus.pods.assignment import ContainerDevices
 from gpubus.pods.preferences import Policy, Preferences
 from gpubus.pods.requests import Ask, Request
 from gpubus.pods.resource_names import ResourceNames
@@ -23,9 +22,11 @@ from gpubus_allocator.placement.card_sets import Choice, choices
 _EASY_UNITS = 1000
 
 # Slots, MiB and cores.
-_Room = tuple[int, int, int]
+Left = tuple[int, int, int]
 # The same, and the MiB that the container is given.
-_Cost = tuple[int, int, int, int]
+Cost = tuple[int, int, int, int]
+# What speaks against a card, the weightiest first, and then its position.
+CardRank = tuple[bool, bool, bool, int, int, int, float, bool, int]
 
 
 class Terms(Struct, frozen=True, kw_only=True, gc=False):
@@ -37,22 +38,7 @@ class Terms(Struct, frozen=True, kw_only=True, gc=False):
     avoided_gpu: str | None = None  # used only if no other will do
 
 
-def fit(
-    cards: Sequence[CardState], request: Request, terms: Terms, budget: Budget
-) -> ContainerDevices | None:
-    """The devices for each container. Raises `UnfinishedError`."""
-    costs = []
-    for ask in request.asks:
-        budget.spend(len(cards))
-        cost = [_cost(ask, request.preferences, card) for card in cards]
-        if len(cost) - cost.count(None) < ask.count:
-            return None
-        costs.append(cost)
-    search = _Search(cards, request, costs, terms, budget)
-    return search.devices() if search.run() else None
-
-
-def _cost(ask: Ask, preferences: Preferences, card: CardState) -> _Cost | None:
+def card_cost(ask: Ask, preferences: Preferences, card: CardState) -> Cost | None:
     """None unless the card could take this ask on its own."""
     if card.out or card.free_slots <= 0 or card.free_cores <= 0:
         return None
@@ -65,14 +51,14 @@ def _cost(ask: Ask, preferences: Preferences, card: CardState) -> _Cost | None:
     return slots, quote.memory_mib, quote.cores, quote.memory_mib + quote.extra_mib
 
 
-class _Search:
+class Search:
     """One backtracking search on one node. Asks and cards go by their positions."""
 
     def __init__(
         self,
         cards: Sequence[CardState],
         request: Request,
-        costs: list[list[_Cost | None]],
+        costs: list[list[Cost | None]],
         terms: Terms,
         budget: Budget,
     ) -> None:
@@ -96,8 +82,9 @@ class _Search:
         self._dead_ends = budget.dead_ends
 
     def run(self) -> bool:
-        if not self._extend(0, self._free, self._allowance):
-            return False
+        return self._extend(0, self._free, self._allowance) and self._choose_for_inits()
+
+    def _choose_for_inits(self) -> bool:
         for a in sorted(self._inits, key=self._size, reverse=True):
             choice = self._init_choice(a)
             if choice is None:  # only without sidecars, where no other choice would help
@@ -127,7 +114,7 @@ class _Search:
                 running[index] += ask.role != "init"
         return assignment
 
-    def _extend(self, depth: int, left: list[_Room], allowance: Allowance) -> bool:
+    def _extend(self, depth: int, left: list[Left], allowance: Allowance) -> bool:
         if depth and depth == len(self._sidecars) and not all(map(self._init_choice, self._inits)):
             return False
         if depth == len(self._order):
@@ -166,10 +153,25 @@ class _Search:
         affordable = (c for c in self._choices(a, left, own) if self._spend(a, c, left, allowance))
         return next(affordable, None)
 
-    def _choices(self, a: int, left: list[_Room], own: frozenset[int]) -> Iterator[Choice]:
-        slot_weight, core_weight, memory_weight = self._preferences.weights
-        ranks, busy, single = [], self._busy, self._asks[a].count == 1
+    def _choices(self, a: int, left: list[Left], own: frozenset[int]) -> Iterator[Choice]:
+        single = self._asks[a].count == 1
         self._budget.spend(len(left) * (2 + len(self._inits) // 4 + (not single) * len(left) // 2))
+        for choice in choices(
+            self._asks[a],
+            self._cards,
+            self._ranked(a, left, own),
+            lambda index: (self._likeness(index, left), index in own),
+            same_numa=self._preferences.same_numa,
+            prefer_neighbours=not own,
+        ):
+            self._budget.spend(5 + len(left))
+            yield choice
+
+    def _ranked(self, a: int, left: list[Left], own: frozenset[int]) -> list[int]:
+        """The cards that have room for the ask, best first."""
+        slot_weight, core_weight, memory_weight = self._preferences.weights
+        ranks: list[CardRank] = []
+        busy, single = self._busy, self._asks[a].count == 1
         for index, cost in enumerate(self._costs[a]):
             slots, memory_mib, cores = left[index]
             if cost is None or cost[0] > slots or cost[1] > memory_mib or cost[2] > cores:
@@ -191,21 +193,15 @@ class _Search:
                 single and busy is not None and is_unbroken(card, busy),
                 index,
             ))  # fmt: skip
+        return self._in_order(ranks, left, own)
+
+    def _in_order(self, ranks: list[CardRank], left: list[Left], own: frozenset[int]) -> list[int]:
         ranks.sort()
-        for choice in choices(
-            self._asks[a],
-            self._cards,
-            [rank[-1] for rank in ranks],
-            lambda index: (self._likeness(index, left), index in own),
-            same_numa=self._preferences.same_numa,
-            prefer_neighbours=not own,
-        ):
-            self._budget.spend(5 + len(left))
-            yield choice
+        return [rank[-1] for rank in ranks]
 
     def _spend(
-        self, a: int, choice: Choice, left: list[_Room], allowance: Allowance
-    ) -> tuple[list[_Room], Allowance] | None:
+        self, a: int, choice: Choice, left: list[Left], allowance: Allowance
+    ) -> tuple[list[Left], Allowance] | None:
         left = left.copy()
         for index in choice:
             cost, (slots, memory_mib, cores) = self._costs[a][index], left[index]
@@ -219,19 +215,22 @@ class _Search:
                 allowance = rest
         return left, allowance
 
-    def _likeness(self, index: int, left: list[_Room]) -> Hashable:
+    def _likeness(self, index: int, left: list[Left]) -> Hashable:
         """Equal for two cards if swapping them changes nothing for the rest of the search."""
+        card = self._cards[index]
+        return self._own_likeness(index, left), card.gpu.uuid if card.kind.mig else card.gpu.pair
+
+    def _own_likeness(self, index: int, left: list[Left]) -> Hashable:
         card = self._cards[index]
         return (
             left[index],
             tuple(cost[index] for cost in self._costs),
             tuple(index in self._chosen.get(sidecar, ()) for sidecar in self._sidecars),
             card.gpu.numa if self._preferences.same_numa else None,
-            card.gpu.uuid if card.kind.mig else card.gpu.pair,
             card.kind if self._allowance.measures else None,
         )
 
-    def _state(self, depth: int, left: list[_Room], allowance: Allowance) -> Hashable:
+    def _state(self, depth: int, left: list[Left], allowance: Allowance) -> Hashable:
         self._budget.spend(len(left) * (3 + len(self._asks) // 3))
         numbers = self._budget.likenesses
         alike = [self._likeness(index, left) for index in range(len(left))]
@@ -241,7 +240,7 @@ class _Search:
             *sorted(numbers.setdefault(one, len(numbers)) for one in alike),
         )
 
-    def _too_little(self, depth: int, left: list[_Room]) -> bool:
+    def _too_little(self, depth: int, left: list[Left]) -> bool:
         """Whether what is still to be placed exceeds the room that it could use: in sum, or in
         how many containers each card has room for."""
         rest = self._order[depth:]
@@ -266,5 +265,5 @@ class _Search:
         return self._least(a, 1), self._least(a, 2)
 
 
-def _within(cost: _Cost, room: _Room) -> bool:
+def _within(cost: Cost, room: Left) -> bool:
     return cost[0] <= room[0] and cost[1] <= room[1] and cost[2] <= room[2]

@@ -64,7 +64,7 @@ def _fitting_cards(ledger: Ledger, candidate: Candidate, nodes: int) -> tuple[in
 
 
 def _unmarked(ledger: Ledger, cards: list[int], mark: str) -> list[int]:
-    lanes = zip(ledger.card_index.lanes, cards, strict=True)
+    lanes = zip(ledger.card_index.lanes, cards, strict=False)
     return [some & ~lane.marks[mark] for lane, some in lanes]
 
 
@@ -97,7 +97,7 @@ def _by_links(ledger: Ledger, candidate: Candidate, nodes: int) -> Iterable[int]
     if count == 1:
         return union(_unmarked(ledger, cards, "unbroken")), nodes
     by_set: dict[int, list[int]] = {}
-    for lane, some in zip(ledger.card_index.lanes, cards, strict=True):
+    for lane, some in zip(ledger.card_index.lanes, cards, strict=False):
         for number, linked in lane.links.masks.items():
             by_set.setdefault(number, []).append(some & linked)
     return union(in_at_least(count, lanes) for lanes in by_set.values()), nodes

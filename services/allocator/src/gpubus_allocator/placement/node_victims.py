@@ -46,6 +46,7 @@ class NodeVictims:
             self._room |= {(index, part): amount for part, amount in enumerate(parts)}
         for booking in gone:
             self._add(self._freed_by(booking), 1)
+        self._uses = {uid: node.uses_of(booking) for uid, booking in removable.items()}
         self._frees = {uid: self._freed_by(booking) for uid, booking in removable.items()}
         self._freeing: dict[_Key, list[tuple[int, float, str]]] = {}  # most first, then youngest
         for uid, frees in self._frees.items():
@@ -90,7 +91,7 @@ class NodeVictims:
             }
             pods = self._freeing.get((index, 0), []) if cost.exclusive else []
             # A pod on several cards counts in part on each.
-            victims = sum(1 / len(self._removable[uid].uses) for _, _, uid in pods)
+            victims = sum(1 / len(self._uses[uid]) for _, _, uid in pods)
             yield victims, -min((created for _, created, _ in pods), default=math.inf), need
 
     def _for_cards(
@@ -158,7 +159,7 @@ class NodeVictims:
     def _freed_by(self, booking: Booking) -> _Amounts:
         demand = booking.pod.demand
         frees: _Amounts = {name: demand[name] for name in demand.keys() & self._demand.keys()}
-        for uuid, use in booking.uses.items():
+        for uuid, use in self._node.uses_of(booking).items():
             if (index := self._positions.get(uuid)) is not None:
                 frees[index, 0] = self._node.cards[index].slots_taken_by(use)
                 if use.memory_mib:

@@ -15,7 +15,8 @@ from gpubus_allocator.ledger.ledger import Ledger
 from gpubus_allocator.ledger.node import NodeState
 from gpubus_allocator.ledger.quota_charge import Amounts, Measure, asked_charge, card_charge
 from gpubus_allocator.placement.budget import Budget, UnfinishedError
-from gpubus_allocator.placement.card_search import Terms, fit
+from gpubus_allocator.placement.card_search import Terms
+from gpubus_allocator.placement.fit import fit
 from gpubus_allocator.placement.node_filters import passing
 from gpubus_allocator.placement.node_order import tiers
 
@@ -79,7 +80,7 @@ def fit_node(
         names=ledger.names,
         avoided_gpu=_only_gpu_of_replicas(ledger, node, candidate),
     )
-    containers = fit(node.cards, request, terms, budget)
+    containers = fit(node, request, terms, budget)
     if containers is None:
         return None
     used = {device.gpu for devices in containers.values() for device in devices}

@@ -38,7 +38,8 @@ def _goes_with_gang(ledger: Ledger, uid: str) -> bool:
 
 
 def _is_undisturbed(ledger: Ledger, node: NodeState, member: Booking, other: Booking) -> bool:
-    cards = (card for card in node.cards if card.uuid in member.uses and card.uuid in other.uses)
+    others = node.uses_of(other)
+    cards = (card for card in node.cards if card.uuid in member.uses and card.uuid in others)
     return (
         all(min(card.free_slots, card.free_mib, card.free_cores - 1) >= 0 for card in cards)
         and all((node.free(name) or 0) >= 0 for name in member.pod.demand)

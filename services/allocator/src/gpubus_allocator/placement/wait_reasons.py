@@ -17,7 +17,8 @@ from gpubus_allocator.ledger.index.cards import Lane, largest_first
 from gpubus_allocator.ledger.ledger import Ledger
 from gpubus_allocator.ledger.quota_charge import NO_LIMIT, asked_charge
 from gpubus_allocator.placement.budget import Budget, UnfinishedError
-from gpubus_allocator.placement.card_search import Terms, fit
+from gpubus_allocator.placement.card_search import Terms
+from gpubus_allocator.placement.fit import fit
 from gpubus_allocator.placement.node_filters import filter_stages, suitable
 from gpubus_allocator.placement.place import Policies, place, quota_charges, within_quota
 
@@ -207,7 +208,7 @@ def _fits_without_quota(ledger: Ledger, candidate: Candidate, nodes: int) -> boo
     terms = Terms(policy="binpack", allowance=NO_LIMIT, names=ledger.names)
     sample = islice(ledger.members.within(nodes), _NODES_SAMPLED)
     try:
-        return any(fit(node.cards, request, terms, budget) for node in sample)
+        return any(fit(node, request, terms, budget) for node in sample)
     except UnfinishedError:
         return False
 

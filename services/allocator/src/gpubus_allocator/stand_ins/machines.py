@@ -16,7 +16,8 @@ from gpubus_allocator.ledger.ledger import Ledger
 from gpubus_allocator.ledger.node import NodeState
 from gpubus_allocator.ledger.quota_charge import NO_LIMIT
 from gpubus_allocator.placement.budget import Budget, UnfinishedError
-from gpubus_allocator.placement.card_search import Terms, fit
+from gpubus_allocator.placement.card_search import Terms
+from gpubus_allocator.placement.fit import fit
 
 # Autoscalers know this label of a node before it exists.
 INSTANCE_TYPE = "node.kubernetes.io/instance-type"
@@ -49,7 +50,7 @@ class NewNode:
     def __init__(self, machine: Machine, names: ResourceNames) -> None:
         self.machine, self._names = machine, names
         self.state = NodeState("")
-        self.state.cards = [copy(card) for card in machine.cards]
+        self.state.set_cards([copy(card) for card in machine.cards])
 
     def fit(self, candidate: Candidate) -> Booking | None:
         """Looks only at the cards."""
@@ -58,7 +59,7 @@ class NewNode:
         request = replace(request, preferences=replace(request.preferences, pins=()))
         terms = Terms(policy="binpack", allowance=NO_LIMIT, names=names)
         with suppress(UnfinishedError):
-            if containers := fit(self.state.cards, request, terms, budget):
+            if containers := fit(self.state, request, terms, budget):
                 models = {card.gpu.uuid: card.gpu.model for card in self.state.cards}
                 made = Assignment(uid=candidate.uid, node="", containers=containers, models=models)
                 return candidate.booking(made, names)

@@ -183,6 +183,7 @@ class Mode(ABC):
                 problem = found
             else:
                 driver, problem = found, nvidia_spec.why_outdated(found, inventory.driver_version)
+        major = nvidia_spec.read_capabilities_major() if self.host.makes_mig_instances else None
         return NodeDevices(
             simulated=inventory.simulated,
             cards=cards,
@@ -190,6 +191,7 @@ class Mode(ABC):
             unusable=unusable,
             enforcement=enforcement,
             driver=driver,
+            capabilities_major=major,
             problem=problem,
         )
 

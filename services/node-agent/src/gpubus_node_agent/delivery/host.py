@@ -8,6 +8,7 @@ from gpubus.model.ascend import Chip
 from gpubus.model.devices import Gpu, LogicalDevice
 from gpubus.pods.tenants import Tenant
 from gpubus.protocol.inventory import Delivery, Inventory, NvidiaPlugin
+from gpubus_node_agent.driver.mig import MigDemand
 
 
 class Host(Protocol):
@@ -32,6 +33,12 @@ class Host(Protocol):
 
     def set_nvidia_plugin(self, plugin: NvidiaPlugin) -> None:
         """The cards' logical devices follow with their next poll."""
+
+    @property
+    def makes_mig_instances(self) -> bool: ...
+
+    def want_mig_instances(self, demand: MigDemand | None) -> None:
+        """With None, no card is changed."""
 
     async def inventory_published(self) -> None:
         """Returns once the bus has the inventory as it is then."""

@@ -10,6 +10,7 @@ from msgspec import Struct
 
 from gpubus.model.devices import Gpu
 from gpubus.protocol.agent import Reading
+from gpubus_node_agent.driver.mig import MigCommand, MigLayout
 from gpubus_node_agent.driver.samples import Sampled
 
 
@@ -58,6 +59,7 @@ class PolledGpu(Struct, frozen=True, kw_only=True):
     # The /dev paths of the card, and of each MIG instance, by UUID. No shared control nodes.
     device_nodes: dict[str, tuple[str, ...]]
     performance: Performance = Performance()
+    mig_layout: MigLayout | None = None  # read only where instances are made on demand
     energy_mj: int | None = None  # since the driver last started the card
     unmonitored: str | None = None  # why faults on this card would be missed
     no_events: str | None = None  # why `wait` reports nothing; the kernel log can make up for that
@@ -75,7 +77,7 @@ class ReadPersistence(Struct, frozen=True, tag=True):
 
 
 # What the agent can ask of one card. Each kind is a tagged struct, and its answer is plain data.
-GpuCommand = ReadPersistence
+GpuCommand = MigCommand | ReadPersistence
 
 
 class Backend(Protocol):

@@ -2,6 +2,7 @@
 
 import ctypes
 import re
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -22,7 +23,9 @@ from gpubus_node_agent.driver.base import (
     ResetRequiredError,
     Xid,
 )
+from gpubus_node_agent.driver.mig import AwaitEvents, DestroyInstances, MakeInstance, SwitchMigOn
 from gpubus_node_agent.driver.nvml_library import LIBRARY, preload
+from gpubus_node_agent.driver.nvml_mig import MigCard
 from gpubus_node_agent.driver.nvml_samples import sample
 from gpubus_node_agent.driver.nvml_signs import SignReader, optional, pci_address
 from gpubus_node_agent.driver.samples import Sampled
@@ -37,6 +40,9 @@ _POLL_EVENTS = (
     | pynvml.nvmlEventTypeGpuUnavailableError
     | pynvml.nvmlEventTypeGpuRecoveryAction
 )
+# Before and after a MIG instance is destroyed, a wait for events must have come back empty.
+_SHORT_WAIT_SECONDS = 0.2
+_EVENTS_END_SECONDS = 3  # A storm of them may never end.
 _MAX_XID = 2**32 - 1
 _ARCHITECTURES = {
     value: name.removeprefix("NVML_DEVICE_ARCH_").title()
@@ -56,10 +62,13 @@ _NO_MIG_RIGHTS = (
 class NvmlBackend:
     """The `Backend` for NVIDIA GPUs."""
 
-    def __init__(self, driver_root: Path, capabilities: Path) -> None:
+    def __init__(self, driver_root: Path, capabilities: Path, mig_on_demand: bool = False) -> None:
         """`capabilities` is /proc/driver/nvidia/capabilities."""
         self._driver_root = driver_root
         self._capabilities = capabilities
+        self._mig_on_demand = mig_on_demand
+        self._mig_cards: dict[str, MigCard] = {}
+        self._no_more_events = threading.Condition()
         self._handles: dict[str, Any] = {}
         self._uuids: dict[int | None, str] = {}  # by address: handles never compare equal
         self._no_events: dict[str, str] = {}
@@ -88,6 +97,7 @@ class NvmlBackend:
             uuid = str(pynvml.nvmlDeviceGetUUID(handle))
         if self._uuids.get(_address(handle)) != uuid:
             self._uuids[_address(handle)], self._handles[uuid] = uuid, handle
+            self._mig_cards[uuid] = MigCard(uuid, handle)
             self._register(uuid)
         return uuid
 
@@ -119,6 +129,22 @@ class NvmlBackend:
             match command:
                 case ReadPersistence():
                     return bool(optional(pynvml.nvmlDeviceGetPersistenceMode, handle))
+                case MakeInstance(place):
+                    return self._mig_cards[uuid].make(place)
+                case DestroyInstances(instances):
+                    try:
+                        self._mig_cards[uuid].destroy(instances)
+                    finally:
+                        self._await_events()
+                    return True
+                case AwaitEvents():
+                    return self._await_events()
+                case SwitchMigOn():
+                    return self._mig_cards[uuid].switch_on()
+
+    def _await_events(self) -> bool:
+        with self._no_more_events:
+            return self._no_more_events.wait(_EVENTS_END_SECONDS)
 
     def _poll(self, uuid: str, handle: Any) -> PolledGpu:
         address = pci_address(pynvml.nvmlDeviceGetPciInfo(handle))
@@ -148,6 +174,7 @@ class NvmlBackend:
             reading=signs.reading,
             device_nodes=self._device_nodes(gpu, optional(pynvml.nvmlDeviceGetMinorNumber, handle)),
             performance=signs.performance,
+            mig_layout=self._mig_cards[uuid].layout() if self._mig_on_demand else None,
             energy_mj=signs.energy_mj,
             unmonitored=unmonitored,
             no_events=self._no_events.get(uuid),
@@ -178,10 +205,14 @@ class NvmlBackend:
             return sample(uuid, self._handles[uuid], period_seconds)
 
     def wait(self, timeout_seconds: float) -> Xid | str | None:
+        if self._mig_on_demand:
+            timeout_seconds = min(timeout_seconds, _SHORT_WAIT_SECONDS)
         with _translated("waiting for events"):
             try:
                 event = pynvml.nvmlEventSetWait_v2(self._events, int(timeout_seconds * 1000))
             except pynvml.NVMLError_Timeout:
+                with self._no_more_events:
+                    self._no_more_events.notify_all()
                 return None
         uuid = self._uuids.get(_address(event.device))
         if uuid is None or event.eventType != _XID_EVENT:

@@ -45,6 +45,7 @@ class Options(Struct, frozen=True, kw_only=True):
     capabilities: str
     ascend_chips: str | None
     vnpu_dir: str | None = None
+    mig_on_demand: bool = False
     poll_seconds: float
     hang_seconds: float
     sample_seconds: float | None = None
@@ -276,7 +277,7 @@ def _open_backend(options: Options) -> tuple[Backend, str]:
     from gpubus_node_agent.driver.nvml import NvmlBackend
 
     root = Path(options.driver_root)
-    backend: Backend = NvmlBackend(root, Path(options.capabilities))
+    backend: Backend = NvmlBackend(root, Path(options.capabilities), options.mig_on_demand)
     try:
         return backend, backend.open()
     except DriverUnavailableError as no_nvidia:

@@ -42,6 +42,7 @@ class MonitorState(Struct, kw_only=True):
     slots: dict[str, str] = {}  # the UUID last seen at each PCI address
     speeds: dict[str, SpeedHistory] = {}
     missing_slots: set[str] = set()  # reported in this boot, by address alone
+    mig_places: set[str] = set()  # where the agent has made a MIG instance in this boot
 
 
 class Monitor:

@@ -9,9 +9,11 @@ from typing import Protocol, TypeVar
 from msgspec.structs import replace
 
 from gpubus.base.errors import UserError
-from gpubus.model.devices import Gpu
+from gpubus.model.devices import Gpu, MigInstance
+from gpubus.model.mig_places import Place, read_place, read_places
 from gpubus.protocol.repair import Repair
 from gpubus_node_agent.driver.base import BackendError, GpuCommand, PolledGpu, ReadPersistence
+from gpubus_node_agent.hardware.mig_instances import MigInstances
 from gpubus_node_agent.node import Node
 from gpubus_node_agent.repair import programs
 from gpubus_node_agent.repair.holders import (
@@ -35,6 +37,7 @@ class Driver(Protocol):
     """The agent's hold on the driver."""
 
     paused_by: set[str]
+    mig: MigInstances
 
     @property
     def driver_root(self) -> Path: ...
@@ -71,9 +74,9 @@ class RealTools:
                 "during the reset; see --kernel-log"
             )
         for card in (one for one in gpus if one.uuid in group and one.mig is not None):
-            if not card.mig:
+            if not (card.mig or _places(card)):
                 raise UserError(f"{card.uuid} is in MIG mode, and has no instance to test")
-            if any("c." in part.profile for part in card.mig):
+            if any("c." in part.profile for part in card.mig or ()):
                 raise UserError(
                     f"{card.uuid} has a divided GPU instance, which could not be made again"
                 )
@@ -87,7 +90,7 @@ class RealTools:
     async def with_settings(self, repair: Repair) -> Repair:
         cards = self._cards(repair)
         persistent = [card.uuid for card in cards if await self._is_persistent(card)]
-        profiles = tuple((card.uuid, part.profile) for card in cards for part in card.mig or ())
+        profiles = tuple((card.uuid, part.profile) for card in cards for part in _fixed(card))
         return replace(
             repair,
             # An earlier attempt may have changed both.
@@ -129,13 +132,15 @@ class RealTools:
         settings, tested = self._settings, []
         for gpu in repair.gpus:
             card = await self._ready_card(gpu)
-            if card.mig == ():
+            if card.mig == () and gpu in dict(repair.mig_profiles):
                 card = await self._make_instances(repair, gpu)
+            elif card.mig == ():
+                card = await self._make_largest_instance(card)
             for uuid in [part.uuid for part in card.mig] if card.mig else [gpu]:
                 root, seconds = self._driver.driver_root, settings.repair_step_seconds
                 tested.append(await programs.run_self_test(uuid, root, seconds))
         report = f"The CUDA self-test covered {' and '.join(tested)}"
-        if settings.dcgm_diag_level and repair.mig_profiles:
+        if settings.dcgm_diag_level and any(card.mig for card in self._cards(repair)):
             report += "; dcgmi diag does not take a card with MIG instances"
         elif settings.dcgm_diag_level:
             await programs.run_diag(repair.gpus, settings)
@@ -173,6 +178,19 @@ class RealTools:
             raise StepError("failed", f"The MIG instances of {gpu} were not made again: {ended}")
         return card
 
+    async def _make_largest_instance(self, card: Gpu) -> Gpu:
+        """On an on-demand card. Like any idle instance, it goes when its slices are needed."""
+        try:
+            async with asyncio.timeout(self._settings.repair_step_seconds):
+                while not (places := _places(card)):  # MIG mode may have to be switched on again.
+                    await asyncio.sleep(_RETRY_SECONDS)
+                    card = await self._ready_card(card.uuid)
+            await self._driver.mig.make(max(places, key=lambda place: place.size))
+        except (BackendError, TimeoutError) as error:
+            why = str(error) or "it offers no MIG profile"
+            raise StepError("failed", f"{card.uuid} has no instance to test: {why}") from error
+        return await self._ready_card(card.uuid)
+
     def _cards(self, repair: Repair) -> list[Gpu]:
         return [gpu for gpu in self._node.inventory.gpus if gpu.uuid in repair.gpus]
 
@@ -204,3 +222,13 @@ class RealTools:
         except UserError as error:
             return programs.Ended(programs.NOT_FOUND, str(error))
         return await programs.run((*command, *arguments), self._settings.repair_step_seconds)
+
+
+def _places(card: Gpu) -> list[Place]:
+    return read_places(device.id for device in card.devices)
+
+
+def _fixed(card: Gpu) -> list[MigInstance]:
+    """The instances that nobody would make again, unlike those that were made on demand."""
+    on_demand = {device.gi for device in card.devices if read_place(device.id)}
+    return [part for part in card.mig or () if part.gi not in on_demand]

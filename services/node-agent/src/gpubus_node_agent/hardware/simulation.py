@@ -9,6 +9,7 @@ from gpubus.base.errors import UserError
 from gpubus.model.devices import Gpu
 from gpubus.protocol.agent import Reading
 from gpubus.protocol.repair import Repair
+from gpubus_node_agent.driver.mig import MigDemand
 from gpubus_node_agent.hardware.monitor import MonitorState
 from gpubus_node_agent.node import OPERATOR, Node
 from gpubus_node_agent.repair.runner import RepairRunner
@@ -26,6 +27,8 @@ _OLD_NVLINK_MODELS = re.compile(r"\b[PV]100")
 
 class Simulation:
     """Stands in for a node's hardware."""
+
+    makes_mig_instances = False
 
     def __init__(self, node: Node, settings: AgentSettings = _DEFAULTS) -> None:
         self._node = node
@@ -59,6 +62,9 @@ class Simulation:
 
     def account_for(self, gpu: str) -> None:
         self._node.record(gpu, "gone")
+
+    def want_mig_instances(self, demand: MigDemand | None) -> None:
+        """Every place has its instance already."""
 
     def device_nodes(self, uuid: str) -> list[str]:
         if self.paused_by:

@@ -18,9 +18,11 @@ from gpubus_node_agent.driver.base import (
     PolledGpu,
     Xid,
 )
+from gpubus_node_agent.driver.mig import MigDemand
 from gpubus_node_agent.driver.samples import Sampled
 from gpubus_node_agent.driver.worker import Options, Polled, Surveyed
 from gpubus_node_agent.driver.worker_client import WorkerClient, start_worker
+from gpubus_node_agent.hardware.mig_instances import MigInstances
 from gpubus_node_agent.hardware.monitor import Monitor
 from gpubus_node_agent.hardware.repair_tools import RealTools
 from gpubus_node_agent.kernel_log.parser import Entry
@@ -47,6 +49,7 @@ class RealHardware:
         self, node: Node, journal: Journal, boot: str, sharing: Sharing, settings: AgentSettings
     ) -> None:
         self._node = node
+        self._journal = journal
         self._settings = settings.hardware
         self._sample_seconds = settings.usage.usage_seconds
         self._ascend_chips = settings.ascend_chips
@@ -73,6 +76,8 @@ class RealHardware:
             self._log.position = self._monitor.state.log_position
         self.paused_by = {OPERATOR} if self._monitor.state.paused else set()
         self._last_polls: dict[str, Polled] = {}
+        self.makes_mig_instances = sharing.mig == "on-demand"
+        self.mig = MigInstances(node, self, sharing, self._monitor.state.mig_places, self._save)
         tools = RealTools(node, self, settings.repair)
         self.repairs = RepairRunner(node, tools, settings.repair, settings.delivering)
 
@@ -85,7 +90,9 @@ class RealHardware:
         return self._log is not None
 
     async def run(self) -> None:
-        await together(self._keep_worker_running(), self._follow_log(), self.repairs.run())
+        await together(
+            self._keep_worker_running(), self._follow_log(), self.repairs.run(), self.mig.run()
+        )
 
     async def _keep_worker_running(self) -> NoReturn:
         failures = 0
@@ -127,7 +134,12 @@ class RealHardware:
     def account_for(self, gpu: str) -> None:
         self._monitor.account_for(gpu)
 
+    def want_mig_instances(self, demand: MigDemand | None) -> None:
+        self.mig.want(demand)
+
     def device_nodes(self, uuid: str) -> list[str]:
+        if problem := self.mig.problems.get(uuid):
+            raise UserError(f"its MIG instance cannot be made: {problem}")
         for card in self._monitor.cards.values() if self._worker else ():
             if uuid in card.device_nodes:
                 return list(card.device_nodes[uuid])
@@ -160,6 +172,11 @@ class RealHardware:
         self._monitor.flush_xids(gpu)
         return poll.card
 
+    def _save(self) -> bool:
+        self._monitor.save()
+        self._journal.commit()
+        return self._journal.problem is None
+
     def _poll_now(self, gpu: str) -> int:
         return self._worker.poll_now(gpu) if self._worker and gpu in self._polled_at else 0
 
@@ -182,6 +199,7 @@ class RealHardware:
             capabilities=str(settings.mig_capabilities),
             ascend_chips=str(self._ascend_chips) if self._ascend_chips else None,
             vnpu_dir=str(self._vnpu_dir),
+            mig_on_demand=self.makes_mig_instances,
             poll_seconds=settings.poll_seconds,
             hang_seconds=settings.hang_seconds,
             sample_seconds=self._sample_seconds,
@@ -230,7 +248,7 @@ class RealHardware:
                 while not polls.keys() >= set(survey.gpus):
                     report = await worker.receive()
                     if isinstance(report, Polled):
-                        polls[report.gpu] = report
+                        polls[report.gpu] = self.mig.describe(report)
                     elif isinstance(report, Xid):
                         xids.append(report)
         polls = {gpu: _hung(gpu) for gpu in survey.gpus} | polls
@@ -253,9 +271,19 @@ class RealHardware:
                 self._polled_at[report.gpu] = time.monotonic()
                 if report.lost:
                     del self._polled_at[report.gpu]
+                if self._ends_instance(report):  # Its last Xids must be recorded before that.
+                    self._monitor.on_log(self._take_log())
+                    self._monitor.flush_xids(report.gpu)
+                report = self.mig.describe(report)
                 self._monitor.on_poll(report)
                 self._last_polls[report.gpu] = report
                 self._changed.notify()
+
+    def _ends_instance(self, poll: Polled) -> bool:
+        before = self._monitor.cards.get(poll.gpu)
+        return bool(
+            poll.card and before and {*(before.gpu.mig or ())} - {*(poll.card.gpu.mig or ())}
+        )
 
     async def _follow_log(self) -> None:
         while self._log:

@@ -4,7 +4,7 @@ Lane n holds the nth card of every node, so a lane's masks are masks of nodes.
 """
 
 from collections.abc import Iterable, Sequence
-from itertools import combinations
+from itertools import combinations, zip_longest
 
 from gpubus.pods.preferences import Preferences
 from gpubus.pods.requests import Ask, Request
@@ -55,6 +55,7 @@ class CardIndex:
     def __init__(self) -> None:
         self.lanes: list[Lane] = []
         self.kinds: Tags[Kind] = Tags()
+        self._widths: dict[Kind, int] = {}  # how many lanes reach every card of the kind
         self.degraded = 0  # the nodes that have such a card
         self.linked = 0  # likewise
 
@@ -67,6 +68,8 @@ class CardIndex:
         self.lanes += [Lane() for _ in range(len(node.cards) - len(self.lanes))]
         self.kinds.set(node.position, tuple({card.kind: None for card in node.cards}))
         sets = [frozenset((card.gpu.uuid, *card.gpu.peers)) for card in node.cards]
+        for width, card in enumerate(node.cards, 1):
+            self._widths[card.kind] = max(width, self._widths.get(card.kind, 0))
         linked = False
         for lane, card, peers in zip(self.lanes, node.cards, sets, strict=False):
             lane.kinds.set(node.position, (card.kind,))
@@ -102,13 +105,14 @@ class CardIndex:
         return {kind: quote for kind, quote in quotes if isinstance(quote, Price)}
 
     def cards_for(self, prices: Prices, preferences: Preferences, among: int) -> list[int]:
-        """For each lane, the cards that can pay their kind's price."""
+        """For each lane, the cards that can pay their kind's price. Lanes that only other kinds
+        reach are left off: MIG makes many, and other pods should not pay for them."""
         by_price: dict[Price, list[Kind]] = {}
         for kind, cost in prices.items():
             by_price.setdefault(cost, []).append(kind)
-        found = [0] * len(self.lanes)
+        found = [0] * max(map(self._widths.__getitem__, prices), default=0)
         for cost, kinds in by_price.items():
-            for number, lane in enumerate(self.lanes):
+            for number, lane in zip(range(len(found)), self.lanes, strict=False):
                 cards = 0
                 for kind in kinds:
                     cards |= lane.allowed(kind, preferences, among)
@@ -134,7 +138,7 @@ class CardIndex:
             cards = [
                 union(lane.allowed(kind, request.preferences, among) for kind in kinds)
                 & lane.states["usable"]
-                for lane in self.lanes
+                for lane in self.lanes[: max(map(self._widths.__getitem__, kinds), default=0)]
             ]
             among = in_at_least(ask.count, cards)
         return among
@@ -156,7 +160,7 @@ class CardIndex:
             for group in combinations(range(len(asks)), size):
                 joint = _joint([prices[index] for index in group])
                 sharing[group] = union(self.cards_for(joint, preferences, among))
-                cards = [union(lane) for lane in zip(*(alone[i] for i in group), strict=True)]
+                cards = list(map(union, zip_longest(*(alone[i] for i in group), fillvalue=0)))
                 needed = sum(asks[index].count for index in group)
                 passing = in_at_least(needed, cards)
                 # Each card that a pair shares saves one card.

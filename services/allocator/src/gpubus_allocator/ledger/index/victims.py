@@ -59,13 +59,14 @@ class Level:
         rooms = {card.uuid: _CardRoom(card) for card in node.cards if not card.out}
         for bookings, evicted in ((leaving, False), (victims, True)):
             for booking in bookings:
-                for uuid, use in booking.uses.items():
+                uses = node.uses_of(booking)
+                for uuid, use in uses.items():
                     if room := rooms.get(uuid):
                         room.slots += room.card.slots_taken_by(use)
                         room.cores += use.cores
                         if evicted:
                             room.victims_mib.append(use.memory_mib)
-                            room.victims += 1 / len(booking.uses)  # It frees other cards too.
+                            room.victims += 1 / len(uses)  # It frees other cards too.
                         else:
                             room.free_mib += use.memory_mib
         most_mib, to_empty, each_mib = [0] * (_SHARE_STEPS + 1), [], []

@@ -22,6 +22,10 @@ class WithheldError(Exception):
     """Why a container gets nothing for now. The message reaches the pod's Events."""
 
 
+class NotYetError(WithheldError):
+    """What is missing may be on its way."""
+
+
 class NodeDevices(Struct, frozen=True, kw_only=True):
     """The node at one moment. The dictionaries go by the UUID of the card or MIG instance."""
 
@@ -31,6 +35,7 @@ class NodeDevices(Struct, frozen=True, kw_only=True):
     unusable: dict[str, str]
     enforcement: Enforcement | None
     driver: Spec | None = None
+    capabilities_major: int | None = None  # of /dev/nvidia-caps/*
     problem: str | None = None  # why no card can be delivered
 
     @property
@@ -57,7 +62,8 @@ def container_edits(
         edits += _ascend_edits(chips, node)
     if node.driver:
         for card, _ in given:
-            edits += nvidia_spec.card_edits(node.driver, card.uuid, node.nodes[card.uuid])
+            own = nvidia_spec.card_edits(node.driver, card.uuid, node.nodes[card.uuid])
+            edits += nvidia_spec.with_numbers(own, node.capabilities_major) if card.slices else own
     if divisible := [pair for pair in given if pair[0].divisible]:
         edits += limits.limit_variables(divisible)
         if not node.simulated:
@@ -74,6 +80,8 @@ def _usable_card(device: AssignedDevice, node: NodeDevices) -> Card:
         raise WithheldError(f"{uuid} is no longer on this node")
     if uuid in node.unusable:
         raise WithheldError(node.unusable[uuid])
+    if node.cards[uuid].slices and not (node.simulated or node.nodes[uuid]):
+        raise NotYetError(f"the MIG instance for {uuid} has not been made yet")
     return node.cards[uuid]
 
 

@@ -8,11 +8,12 @@ from msgspec.structs import replace
 
 from gpubus.base.errors import UserError
 from gpubus.base.yaml_files import read_one
-from gpubus_node_agent.delivery.cdi.spec import DeviceNode, Edits, Spec
+from gpubus_node_agent.delivery.cdi.spec import DeviceNode, Edits, NumberedNode, Spec
 
 _KIND = "nvidia.com/gpu"
 _REMEDY = "run `nvidia-ctk cdi generate --output=/var/run/cdi/nvidia.yaml`"
 _CARD_NODE = re.compile(r"/dev/(nvidia\d+|nvidia-caps/.*)")
+_CAPABILITY_NODE = "/dev/nvidia-caps/nvidia-cap"
 _DRIVER_LIBRARY = re.compile(r".*/libcuda\.so\.(\d{3,}\.[\d.]+)")
 
 
@@ -56,6 +57,23 @@ def card_edits(spec: Spec, uuid: str, nodes: Sequence[str]) -> Edits:
             return device.container_edits
     root = device_root(spec)
     return Edits(device_nodes=tuple(DeviceNode(path=n, host_path=root and root + n) for n in nodes))
+
+
+def read_capabilities_major(devices: Path = Path("/proc/devices")) -> int | None:
+    match = re.search(r"^ *(\d+) nvidia-caps$", devices.read_text(), re.MULTILINE)
+    return int(match[1]) if match else None
+
+
+def with_numbers(edits: Edits, capabilities_major: int | None) -> Edits:
+    """Nothing gives the host the device nodes of a MIG instance that has just been made."""
+
+    def numbered(node: DeviceNode) -> DeviceNode:
+        if capabilities_major is None or not node.path.startswith(_CAPABILITY_NODE):
+            return node
+        minor = int(node.path.removeprefix(_CAPABILITY_NODE))
+        return NumberedNode(path=node.path, type="c", major=capabilities_major, minor=minor)
+
+    return replace(edits, device_nodes=tuple(map(numbered, edits.device_nodes)))
 
 
 def device_root(spec: Spec) -> str:

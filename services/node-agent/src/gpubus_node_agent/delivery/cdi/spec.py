@@ -13,11 +13,19 @@ KIND = "gpubus.dev/device"
 
 
 class DeviceNode(Part, frozen=True):
-    """Without major and minor: the runtime reads them from the node as it makes the container."""
+    """Without major and minor, the runtime reads them from the node as it makes the container."""
 
     path: str
     host_path: str = ""
     permissions: str = ""
+
+
+class NumberedNode(DeviceNode, frozen=True, kw_only=True):
+    """One that the host need not have. Numbers in the driver's spec are never read: they age."""
+
+    type: str
+    major: int
+    minor: int
 
 
 class Mount(Part, frozen=True):

@@ -6,6 +6,7 @@ from gpubus.base.errors import UserError
 from gpubus.cards import Card
 from gpubus.kube.objects import Pod
 from gpubus.model.devices import owner_uuid
+from gpubus.model.mig_places import overlaps_any, read_places
 from gpubus.offers import counted_as
 from gpubus.pods.assignment import (
     DEVICES_ANNOTATION,
@@ -18,12 +19,8 @@ from gpubus.pods.assignment import (
 from gpubus.pods.requests import Ask, read_request
 from gpubus.pods.resource_names import ASCEND_PREFIX, ResourceNames, mig_resource
 from gpubus.protocol.allocations import AssignedDevice
-from gpubus_node_agent.delivery.cdi.edits import WithheldError
+from gpubus_node_agent.delivery.cdi.edits import NotYetError, WithheldError
 from gpubus_node_agent.delivery.device_plugin.sizes import resized
-
-
-class NotYetError(WithheldError):
-    """What is missing may be on its way."""
 
 
 def review(
@@ -58,6 +55,8 @@ def review(
             for uuid, use in wanted.items():
                 others = [of[uuid] for other, of in uses.items() if other != uid and uuid in of]
                 _check_room(cards[uuid], use, others, _has_run(pod, assignment))
+                if cards[uuid].slices:
+                    _check_slices(uuid, (uses | {uid: wanted}).values())
             granted[uid], uses[uid] = assignment, wanted
         except WithheldError as error:
             refused[uid] = error
@@ -151,6 +150,12 @@ def _answers(ask: Ask, card: Card, device: AssignedDevice, names: ResourceNames)
     else:  # `resized` has capped it, but 0 would mean no limit at all.
         same_size = device.memory_mib > 0 or not card.memory_mib * ask.memory_percent // 100
     return ask.resource == names.gpu and same_size and device.cores == ask.cores
+
+
+def _check_slices(place: str, uses: Iterable[Mapping[str, CardUse]]) -> None:
+    for other in read_places(uuid for of_pod in uses for uuid in of_pod if uuid != place):
+        if overlaps_any(place, [other]):
+            raise WithheldError(f"{place} has no room: {other.position} has some of its slices")
 
 
 def _check_room(card: Card, use: CardUse, others: list[CardUse], pod_has_run: bool) -> None:

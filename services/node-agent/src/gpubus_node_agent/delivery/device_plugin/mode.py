@@ -18,11 +18,16 @@ from gpubus.pods.assignment import (
 from gpubus.pods.resource_names import STAND_IN_LABEL
 from gpubus.protocol.inventory import Delivery, ForeignContainer
 from gpubus_node_agent.delivery.base import Mode
-from gpubus_node_agent.delivery.cdi.edits import NO_FURTHER_CARDS, WithheldError, container_edits
+from gpubus_node_agent.delivery.cdi.edits import (
+    NO_FURTHER_CARDS,
+    NotYetError,
+    WithheldError,
+    container_edits,
+)
 from gpubus_node_agent.delivery.cdi.spec import Edits, SpecFile, variables
 from gpubus_node_agent.delivery.claims import prepared_claims
 from gpubus_node_agent.delivery.device_plugin import guard
-from gpubus_node_agent.delivery.device_plugin.guard import NotYetError
+from gpubus_node_agent.delivery.device_plugin.mig_demand import read_demand, why_not_ours
 from gpubus_node_agent.delivery.device_plugin.nvidia_sharing import NvidiaSharing
 from gpubus_node_agent.delivery.device_plugin.plugin import Plugin
 from gpubus_node_agent.delivery.device_plugin.sizes import limits_of
@@ -33,6 +38,7 @@ from gpubus_node_agent.delivery.host import Host
 from gpubus_node_agent.delivery.kubelet.checkpoint import Entry
 from gpubus_node_agent.delivery.settings import DeliverySettings
 from gpubus_node_agent.driver.dcmi_vnpus import announce
+from gpubus_node_agent.driver.mig import MigDemand
 
 log = structlog.get_logger()
 
@@ -63,6 +69,7 @@ class PluginMode(Mode):
         self._withheld: dict[str, WithheldError] = {}  # by nonce
         self._foreign = host.inventory.delivery.foreign
         self._foreign_devices: dict[str, ContainerDevices] = {}
+        self._mig_demand: MigDemand | None = None
         self._draining = False
 
     async def serve(self, stop: asyncio.Event) -> None:
@@ -123,7 +130,7 @@ class PluginMode(Mode):
             for uid, given in sorted(foreign.items())
             for container, devices in sorted(given.items())
         )
-        tenants = _tenants(self.pods.values(), foreign)
+        tenants = list(_tenants(self.pods.values(), foreign))
         self._counts = token_counts(self.devices.cards, self.devices.unusable, tenants, self.names)
         nonces = (e.nonce for e in self.entries if e.nonce and e.pod_uid in stand_ins)
         self._stand_in_spec.write(dict.fromkeys(nonces, variables(**NO_FURTHER_CARDS)), Edits())
@@ -136,6 +143,10 @@ class PluginMode(Mode):
             self.names,
         )
         self._grants.save(grants)
+        if self.host.makes_mig_instances:
+            granted = ((self.pods[uid], grant) for uid, grant in grants.items())
+            gpus = (gpu.uuid for gpu in self.host.inventory.gpus)
+            self._mig_demand = read_demand(granted, tenants, gpus)
         self._write_spec([] if self.checkpoint_problem else live, refused)
 
     def given_to(self, pod: Pod) -> ContainerDevices:
@@ -152,6 +163,7 @@ class PluginMode(Mode):
             self.wake()
         cards = self.devices.cards.values()
         problem = self.problem or self.checkpoint_problem or self._sharing.problem(cards)
+        problem = self._ask_for_mig_instances() or problem
         if self._draining:
             problem = "the agent is stopping"
         elif not all(plugin.connected for plugin in self._plugins.values()):
@@ -166,6 +178,15 @@ class PluginMode(Mode):
             foreign=self._foreign,
             tokens=tokens,
         )
+
+    def _ask_for_mig_instances(self) -> str | None:
+        """Returns why none can be made."""
+        if not self.host.makes_mig_instances:
+            return None
+        problem = why_not_ours(self.node, self._sharing.labels)
+        unsure = problem or self.checkpoint_problem or self.write_problem
+        self.host.want_mig_instances(None if unsure else self._mig_demand)
+        return problem
 
     def _write_spec(self, entries: list[Entry], refused: dict[str, WithheldError]) -> None:
         edits: dict[str, Edits] = {}

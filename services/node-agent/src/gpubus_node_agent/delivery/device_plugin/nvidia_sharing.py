@@ -24,14 +24,14 @@ class NvidiaSharing:
         self, settings: DeliverySettings, host: Host, kube: Kube, wake: Callable[[], None]
     ) -> None:
         self._settings, self._host, self._wake = settings, host, wake
-        self._labels: Mapping[str, str] | None = None
+        self.labels: Mapping[str, str] | None = None
         self._file = Parsed(read_config)
         self._problem: str | None = None
         own = {"fieldSelector": f"metadata.name={host.inventory.node}"}
         self.watch = Watch(kube, "/api/v1/nodes", Object, self._on_node, lambda _: None, own)
 
     def refresh(self) -> None:
-        path, labels = self._settings.nvidia_plugin_config, self._labels
+        path, labels = self._settings.nvidia_plugin_config, self.labels
         if self._host.inventory.simulated:  # The fleet file says it.
             return
         if labels is None:
@@ -55,6 +55,6 @@ class NvidiaSharing:
         return self._problem
 
     def _on_node(self, node: Object) -> None:
-        if node.metadata.labels != self._labels:
-            self._labels = node.metadata.labels
+        if node.metadata.labels != self.labels:
+            self.labels = node.metadata.labels
             self._wake()
