@@ -40,6 +40,7 @@ SENDERS = {
     s.PODS("ns", "p"): {"allocator"},
     s.COMMANDS("n"): {"operator"},
     s.FORGET(): {"operator", "allocator"},
+    s.REPAIR_ORDERS("n"): {"allocator"},
     s.SUBMIT(): {"operator"},
     s.RELEASE(): {"operator"},
     s.EXPLAIN(): PEOPLE,
@@ -68,6 +69,7 @@ HEARERS = {
     s.RECORDS(): {"health"},
     s.COMMANDS(): {"agent"},
     s.FORGET(): {"health"},
+    s.REPAIR_ORDERS(): {"agent"},
     s.SUBMIT(): {"allocator"},
     "_INBOX.>": set(),
     **{f"_INBOX_{role}.>": {role} for role in ROLES},
@@ -209,6 +211,9 @@ async def test_everything_works_under_its_own_login_and_through_a_renewal(secure
             async with asyncio.timeout(60):
                 while (await anext(feed)).xid != 79:
                     pass
+
+    card = "--node", "n.1", "--gpu", devices[0]["gpu"]
+    assert "Repaired" in gpubus.run("repair", *card, env=secure.env("operator")).stdout
 
     logs = secure.servers[0].output + "".join(one.process.output for one in services)
     assert "permissions violation" not in logs.lower()
