@@ -1,6 +1,7 @@
 """MIG instances made for pods on the real kubelet, judged by what the containers see."""
 
 import json
+import shutil
 
 import pytest
 
@@ -14,8 +15,9 @@ from tests.allocator.test_mig_on_demand import a100, wants
 from tests.delivery.driver import CONTROL_NODES
 from tests.delivery.pods import ANNOTATION, assigned, container, init, pod, share, simple
 from tests.delivery.site import SLOW_S
+from tests.delivery.test_bursts import rejected
 from tests.rig import wait_until
-from tests.standins.nvml_mig import device_nodes, standing, with_profiles
+from tests.standins.nvml_mig import destroy_all, device_nodes, standing, with_profiles
 
 MANAGER = "nvidia.com/gpu.deploy.mig-manager"
 MIG_MODE = {"nvidia.com/vgpu-mode": "mig"}
@@ -80,6 +82,9 @@ def test_thirty_mixed_pods_get_their_own_instances_through_an_agent_restart(site
     site.agent.restart()
     places = check(pods)
     assert sorted(places) == sorted(all_standing())  # and nothing more
+    # HAMi restarted its plugin for each new layout, and kubelet rejected pods meanwhile.
+    assert "kubelet hung up" not in site.agent.output
+    assert not rejected(site)
 
     # One card's pods make way for its largest instance, whose GI id one of them had.
     site.agent.kill()
@@ -101,6 +106,22 @@ def test_thirty_mixed_pods_get_their_own_instances_through_an_agent_restart(site
     }
     site.machine.raise_xid("GPU-a", 31, standing(cards["GPU-a"])["7g.80gb@0-7"].gi, 0)
     site.await_event(large, "Xid 31")
+
+    # Hopper comes back from a reboot with no instance, and with MIG mode off.
+    before = set(all_standing())
+    site.agent.kill()
+    for card in cards.values():
+        destroy_all(card)
+        card.mig_enabled = 0
+    site.machine.reboot()
+    shutil.rmtree(site.node.path("/run/cdi/gpubus"))
+    site.agent.restart()
+    wait_until(lambda: {place for place, one in all_standing().items() if one.present} == before)
+    # HAMi's CDI spec went on naming the old instances' device nodes.
+    last = next(one for one in reversed(pods) if one not in on_a)
+    (device,) = assigned(site.current(last))["app"]
+    nodes = device_nodes(site.machine, cards[device["gpu"]], all_standing()[device["device"]])
+    assert site.crash(last).nodes == nodes | CONTROL_NODES
 
 
 def test_the_guard_gives_no_slice_to_two_pods_whatever_their_annotations_say():

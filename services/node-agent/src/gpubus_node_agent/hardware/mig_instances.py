@@ -62,7 +62,7 @@ class MigInstances:
         self._cards: dict[str, PolledGpu] = {}
         self._woken: dict[str, asyncio.Event] = {}  # by GPU
         self._new_gpus: asyncio.Queue[str] = asyncio.Queue()
-        self._switch_failed: set[str] = set()
+        self._switch_tried: set[str] = set()
         self._warned: dict[str, str] = {}
 
     async def run(self) -> None:
@@ -102,6 +102,7 @@ class MigInstances:
         self._woken[uuid].set()
         if card.gpu.mig is None:  # It must take no pod until it is in MIG mode.
             return replace(poll, card=replace(card, gpu=replace(card.gpu, mig=())))
+        self._switch_tried.discard(uuid)
         fixed = self._sharing.with_devices(card.gpu, self._node.inventory.nvidia_plugin).devices
         return replace(poll, card=with_places(card, layout, fixed, self._owned - self._making))
 
@@ -206,17 +207,17 @@ class MigInstances:
 
     def _may_switch_on(self, gpu: str) -> bool:
         card, demand = self._cards.get(gpu), self._demand
-        if not (card and card.gpu.mig is None and demand) or gpu in self._switch_failed:
+        if not (card and card.gpu.mig is None and demand) or gpu in self._switch_tried:
             return False
         if gpu in demand.unsplit_gpus:
             self._warn(gpu, "MIG mode stays off until the pods that have the card have ended")
         return gpu not in demand.unsplit_gpus
 
     async def _switch_on(self, gpu: str) -> None:
-        self._switch_failed.add(gpu)  # Trying again and again may cost the card.
+        self._switch_tried.add(gpu)  # until it is seen to be on: trying again may cost the card
         if await self._driver.run_command(gpu, SwitchMigOn(), bool):
             log.info("MIG mode switched on", gpu=gpu)
             await self._driver.poll_afresh(gpu)
         else:
             self._warn(gpu, "MIG mode stays off while a process uses the card")
-        self._switch_failed.discard(gpu)
+            self._switch_tried.discard(gpu)
