@@ -7,6 +7,7 @@ from gpubus.bus.connection import Bus, connect
 from gpubus.protocol import subjects
 from gpubus.protocol.health import Judgement
 from gpubus.protocol.messages import decode
+from gpubus_cli.commands.gpu_names import known_uuid
 from gpubus_cli.output.render import print_json, print_table
 
 
@@ -19,9 +20,8 @@ class HistorySettings(BusSettings, frozen=True, kw_only=True):
 async def history(settings: HistorySettings) -> None:
     """List what has happened to GPUs: each one's last 200 grave and last 200 mild events."""
     async with connect(settings, "gpubus-history") as bus:
-        events = [
-            e for e in await read_history(bus, settings.gpu) if settings.node in (None, e.node)
-        ]
+        gpu = settings.gpu and await known_uuid(bus, settings.gpu, settings.node)
+        events = [e for e in await read_history(bus, gpu) if settings.node in (None, e.node)]
     if settings.output == "json":
         print_json({"events": events})
     elif not events:

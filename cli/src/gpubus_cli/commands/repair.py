@@ -15,14 +15,14 @@ from gpubus.protocol.health import Judgement
 from gpubus.protocol.messages import decode, encode
 from gpubus.protocol.repair import REPAIRED, Rehearsal
 from gpubus.runtime.tasks import first_of
-from gpubus_cli.commands.faults import NodeSettings
+from gpubus_cli.commands.faults import OneGpuSettings
+from gpubus_cli.commands.gpu_names import resolve_gpu
 from gpubus_cli.output.render import printable
 
 _HINT_SECONDS = 10
 
 
-class RepairSettings(NodeSettings, frozen=True, kw_only=True):
-    gpu: Annotated[str, about("The GPU's UUID.", min_length=1)]
+class RepairSettings(OneGpuSettings, frozen=True, kw_only=True):
     wait: Annotated[bool, about("Show each step until the repair has ended.")] = True
     cancel: Annotated[bool, about("Give the GPU's repair up, unless it is being reset.")] = False
     rehearse: Annotated[Rehearsal | None, about("On a simulated node, go wrong like this.")] = None
@@ -34,11 +34,12 @@ async def repair(settings: RepairSettings) -> None:
     The repair goes on if this command is stopped; run it again to follow it. It fails unless the
     GPU passes its tests. With -o json, each step is one line of JSON.
     """
-    node, gpu = settings.node, settings.gpu
-    command = Command(
-        kind="cancel_repair" if settings.cancel else "repair", gpu=gpu, rehearsal=settings.rehearse
-    )
     async with connect(settings, "gpubus-repair") as bus:
+        found = await resolve_gpu(bus, settings.gpu, settings.node)
+        node, gpu = found.node, found.uuid
+        command = Command(kind="repair", gpu=gpu, rehearsal=settings.rehearse)
+        if settings.cancel:
+            command = Command(kind="cancel_repair", gpu=gpu)
         who = f"the agent of node {node}"
         outcome = await bus.ask(subjects.COMMANDS(node), command, Outcome, who)
         if not outcome.judged:
