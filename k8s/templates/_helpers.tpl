@@ -54,6 +54,7 @@ affinity:
 
 {{/* Takes the scheme: HTTP or HTTPS. */}}
 {{- define "gpubus.probes" -}}
+terminationMessagePolicy: FallbackToLogsOnError
 startupProbe:
   httpGet: {path: /livez, port: metrics, scheme: {{ . }}}
   periodSeconds: 2

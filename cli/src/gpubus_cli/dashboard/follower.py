@@ -1,120 +1,181 @@
-"""Keeps a `Board` in step with the bus."""
+"""Keeps the board and the feed in step with the bus, and asks for what is not published."""
 
 import asyncio
 import time
-from contextlib import suppress
+from collections.abc import Awaitable, Callable
 from datetime import UTC, datetime
-from typing import NoReturn
+from functools import lru_cache
+from typing import NoReturn, TypeVar
 
 from gpubus.base.errors import UserError
 from gpubus.base.settings import BusSettings
-from gpubus.bus.connection import BUS_ERRORS, Bus, connect
+from gpubus.bus.connection import BUS_ERRORS, RETRY_SECONDS, Bus, connect
 from gpubus.bus.fleet_view import FleetView
+from gpubus.bus.usage import read_usage
 from gpubus.protocol import subjects
 from gpubus.protocol.allocations import Allocation
-from gpubus.protocol.allocator import WHO, BookedCard, WaitingPods
+from gpubus.protocol.allocator import WHO, Explanation
 from gpubus.protocol.health import Judgement
-from gpubus.protocol.messages import BadMessageError, Message, decode
+from gpubus.protocol.messages import decode
+from gpubus.protocol.usage import NodeUsage
 from gpubus.runtime.tasks import together
 from gpubus_cli.commands.history import read_history
+from gpubus_cli.commands.pods import pod_name
+from gpubus_cli.dashboard.answer import Answer
 from gpubus_cli.dashboard.board import Board
-from gpubus_cli.output.card_status import read_booked_cards
+from gpubus_cli.dashboard.feed import FEED_LENGTH, Feed
+from gpubus_cli.output.allocator_state import AllocatorState, read_allocator_state
+from gpubus_cli.output.card_status import node_status
+from gpubus_cli.output.render import counted
 
-_TICK_SECONDS = 0.25
-_RECHECK_SECONDS = 5.0
-_WATCHED_SECONDS = 10.0
-_REST_PER_SECOND_ASKED = 10  # The allocator has pods to place.
+T = TypeVar("T")
+
+_QUESTIONS_KEPT = 64  # of each kind
+_NODES_AT_ONCE = 100
+_LOSS_SHOWN_SECONDS = 600
+_LOST_NODES_NAMED = 5
 
 
 class Follower:
-    """Feeds a `Board` from the bus, and asks the allocator for what it does not publish."""
+    """All that the dashboard knows. Work is done only while somebody looks."""
 
     def __init__(self) -> None:
-        self.waiting = WaitingPods(pods=(), total=0)
-        self._board = Board()
-        self._stale: set[str] = set()
-        self._view = FleetView(self._stale.add)
-        self._shown_problem = ""
-        self._bookings: dict[str, list[BookedCard]] = {}
+        self.board = Board()
+        self.feed = Feed()
+        self.allocator: AllocatorState | None = None  # as the board has it
+        self.has_fleet = False
         self._bus: Bus | None = None
-        self._allocator_problem = ""
-        self._recheck_at = 0.0
-        self._watched_until = time.monotonic() + _WATCHED_SECONDS
+        self._stale: set[str] = set()
+        self._view = self._newest_view = FleetView()
+        self._shown_problem = ""
+        self._lost: dict[str, float] = {}  # by node: until when its loss is shown
+        self._allocator = self._answer(read_allocator_state, 5)
+        self._updating = asyncio.Lock()
+        kept = lru_cache(_QUESTIONS_KEPT)
+        self.history = kept(self._history)
+        self.explanation = kept(self._explanation)
+        self.usage = kept(self._usage)
 
-    def board(self) -> Board:
-        """Work is done only while somebody looks."""
-        self._watched_until = time.monotonic() + _WATCHED_SECONDS
-        if self._shown_problem != self._view.problem:
-            self._shown_problem = self._view.problem
-            self._stale.update(self._view.inventories)
-        for name in self._stale:
-            self._board.remove_node(name)
-            if inventory := self._view.inventories.get(name):
-                health = self._view.current_health(name)
-                self._board.add_node(inventory, health, self._bookings.get(name, []))
-        self._stale.clear()
-        return self._board
+    @property
+    def is_connected(self) -> bool:
+        return bool(self._bus and self._bus.client.is_connected)
 
-    def problem(self) -> str:
-        """Why the page may be out of date."""
-        if not (self._bus and self._bus.client.is_connected):
-            return "The dashboard cannot reach NATS. This is the last that it heard."
-        if not self._view.caught_up.is_set():
-            return "Waiting for the fleet. Is the health service running?"
-        return self._view.problem or self._allocator_problem
+    @property
+    def is_current(self) -> bool:
+        return self.is_connected and self._view is self._newest_view and self._view.following
 
-    async def history(self, gpu: str) -> list[Judgement]:
-        if self._bus and self._bus.client.is_connected:
-            with suppress(*BUS_ERRORS):
-                return await read_history(self._bus, gpu)
-        raise UserError("The history cannot be read while NATS is away.")
+    async def update(self) -> None:
+        await self._allocator.refresh()
+        async with self._updating:
+            before = self.allocator
+            now = self.allocator = self._allocator.value if self.is_connected else None
+            if (before is None) != (now is None) or self._shown_problem != self._view.problem:
+                self._shown_problem = self._view.problem
+                self._stale.update(self._view.inventories)
+            elif before and now and before is not now:
+                names = before.nodes.keys() | now.nodes.keys()
+                self._stale.update(name for name in names if before.on(name) != now.on(name))
+            for count in range(1, len(self._stale) + 1):
+                self._update_node(self._stale.pop())
+                if count % _NODES_AT_ONCE == 0:
+                    await asyncio.sleep(0)  # or NATS's heartbeats would be missed
+
+    def problems(self) -> list[str]:
+        """Why the page is out of date or incomplete."""
+        if not self.is_connected:
+            last = " This is the last that it heard." if self.has_fleet else ""
+            return [f"The dashboard cannot reach NATS.{last}"]
+        if not self.is_current:
+            return ["Waiting for the fleet. Is the health service running?"]
+        problems = [self._view.problem]
+        if self._allocator.problem:
+            problems.append(f"Pods and bookings are not known: {self._allocator.problem}")
+        elif self.allocator is None:
+            problems.append("Pods and bookings are not known yet: asking the allocator.")
+        now, known = time.monotonic(), self._view.inventories
+        self._lost = {n: until for n, until in self._lost.items() if n not in known and now < until}
+        if lost := sorted(self._lost):
+            rest = ", ..." if len(lost) > _LOST_NODES_NAMED else ""
+            problems.append(
+                f"NATS has come back without {counted(len(lost), 'node')}, which no agent has "
+                f"reported since: {', '.join(lost[:_LOST_NODES_NAMED])}{rest}."
+            )
+        return list(filter(None, problems))
 
     async def run(self, settings: BusSettings) -> None:
         async with (
             connect(settings, "dashboard", wait=True) as bus,
-            bus.listen(subjects.HISTORY(), Judgement, self._board.note_fault),
+            bus.listen(subjects.HISTORY(), Judgement, self.feed.note_fault),
             bus.listen(subjects.ALLOCATIONS(), Allocation, self._note_pod),
         ):
             self._bus = bus
-            await together(self._view.follow(bus), self._recall_faults(bus), self._ask(bus))
+            while True:
+                await bus.until_reconnect(together(self._follow(bus), self._recall_faults(bus)))
+
+    async def _follow(self, bus: Bus) -> None:
+        """Each connection gets a view of its own, which holds only what NATS has now."""
+        view = self._newest_view = FleetView(self._stale.add)
+
+        async def adopt() -> None:
+            await view.caught_up.wait()
+            gone = self._view.inventories.keys() - view.inventories.keys()
+            self._lost |= dict.fromkeys(gone, time.monotonic() + _LOSS_SHOWN_SECONDS)
+            self._stale.update(gone, view.inventories)
+            self._view, self.has_fleet = view, True
+
+        await together(view.follow(bus), adopt())
+
+    async def _recall_faults(self, bus: Bus) -> NoReturn:
+        while True:
+            try:
+                await self._read_missed_faults(bus)
+                await asyncio.Future()
+            except BUS_ERRORS:
+                await asyncio.sleep(RETRY_SECONDS)
+
+    async def _read_missed_faults(self, bus: Bus) -> None:
+        """The whole history is too much to read, so each GPU's last events say where to look."""
+        last: list[Judgement] = []
+        await bus.read(
+            subjects.HISTORY_STREAM,
+            subjects.HISTORY(),
+            lambda message: last.append(decode(message.data, Judgement)),
+            last_only=True,
+        )
+        latest = sorted(last, key=lambda event: event.time, reverse=True)[:FEED_LENGTH]
+        for gpu in dict.fromkeys(event.gpu for event in latest):
+            for event in await read_history(bus, gpu):
+                self.feed.note_fault(event)
+
+    def _update_node(self, name: str) -> None:
+        status = None
+        if inventory := self._view.inventories.get(name):
+            bookings = self.allocator.on(name) if self.allocator else None
+            status = node_status(inventory, self._view.current_health(name), bookings)
+        self.board.set_node(name, status)
 
     def _note_pod(self, allocation: Allocation) -> None:
-        self._board.note_pod(allocation, datetime.now(UTC))
-        self._recheck_at = 0.0
+        self.feed.note_pod(allocation, datetime.now(UTC))
+        self._allocator.note_change()
 
-    async def _recall_faults(self, bus: Bus) -> None:
-        """Starts the feed with each GPU's last events."""
-        began = time.time()
+    def _answer(self, ask: Callable[[Bus], Awaitable[T]], every_seconds: float) -> Answer[T]:
+        async def ask_if_connected() -> T:
+            if not (self._bus and self.is_connected):
+                raise UserError("NATS is away")
+            return await ask(self._bus)
 
-        def recall(data: bytes) -> None:
-            if (event := decode(data, Judgement)).time.timestamp() < began:
-                self._board.note_fault(event)
+        return Answer(ask_if_connected, every_seconds)
 
-        with suppress(*BUS_ERRORS):
-            await bus.read(
-                subjects.HISTORY_STREAM,
-                subjects.HISTORY(),
-                lambda message: recall(message.data),
-                last_only=True,
-            )
+    def _history(self, gpu: str) -> Answer[list[Judgement]]:
+        return self._answer(lambda bus: read_history(bus, gpu), 2)
 
-    async def _ask(self, bus: Bus) -> NoReturn:
-        while True:
-            began = time.monotonic()
-            if not self._recheck_at <= began < self._watched_until:
-                await asyncio.sleep(_TICK_SECONDS)
-                continue
-            self._recheck_at = began + _RECHECK_SECONDS
-            try:
-                bus.require_connection()
-                bookings = await read_booked_cards(bus)
-                self.waiting = await bus.ask(subjects.WAITING(), Message(), WaitingPods, WHO)
-            except (UserError, BadMessageError, *BUS_ERRORS) as error:
-                self._allocator_problem = f"Pods may be out of date: {error}"
-                self._recheck_at = began + 1
-                continue
-            names = bookings.keys() | self._bookings.keys()
-            self._stale.update(n for n in names if bookings.get(n) != self._bookings.get(n))
-            self._bookings, self._allocator_problem = bookings, ""
-            rest_seconds = _REST_PER_SECOND_ASKED * (time.monotonic() - began)
-            await asyncio.sleep(min(max(rest_seconds, _TICK_SECONDS), 2 * _RECHECK_SECONDS))
+    def _explanation(self, pod: str) -> Answer[Explanation]:
+        return self._answer(
+            lambda bus: bus.ask(subjects.EXPLAIN(), pod_name(pod), Explanation, WHO), 5
+        )
+
+    def _usage(self, node: str | None) -> Answer[dict[str, NodeUsage]]:
+        """Of one node, or of all."""
+        return self._answer(
+            lambda bus: read_usage(bus, [node] if node else list(self._view.inventories)), 10
+        )

@@ -8,24 +8,18 @@ import structlog
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from gpubus.base.errors import UserError
 from gpubus.base.settings import BusSettings, Port, Settings, about
 from gpubus.http.probes import listening
 from gpubus.protocol.messages import encode
+from gpubus_cli.dashboard import details, views
 from gpubus_cli.dashboard.follower import Follower
 
 log = structlog.get_logger()
 
-NODES_PER_PAGE = 30
-
 _PAGE = Path(__file__).with_name("page")
-_FILES = {
-    "/": ("index.html", "text/html"),
-    "/page.css": ("page.css", "text/css"),
-    "/page.js": ("page.js", "text/javascript"),
-    "/views.js": ("views.js", "text/javascript"),
-    "/icon.svg": ("icon.svg", "image/svg+xml"),
-}
+_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
+_FILES = {f"/{file.name}": file for file in _PAGE.iterdir() if file.suffix in _TYPES}
+_FILES["/"] = _FILES.pop("/index.html")
 _HEADERS = {
     "Content-Security-Policy": (
         "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
@@ -72,46 +66,24 @@ def _application(follower: Follower, host_names: set[str]) -> web.Application:
         response.headers.update(_HEADERS)
 
     async def file(request: web.Request) -> web.Response:
-        name, kind = _FILES[request.path]
-        return web.Response(body=(_PAGE / name).read_bytes(), content_type=kind, charset="utf-8")
+        file = _FILES[request.path]
+        return web.Response(body=file.read_bytes(), content_type=_TYPES[file.suffix], charset="utf-8")
 
     async def fleet(request: web.Request) -> web.Response:
-        board, query, waiting = follower.board(), request.query, follower.waiting
-        nodes = board.matching(query.get("search", ""), "problems" in query)
-        pages = max(1, -(-len(nodes) // NODES_PER_PAGE))
-        asked = query.get("page", "")[:9]
-        page = min(int(asked), pages - 1) if asked.isdecimal() else 0
-        overview = [
-            (one.name, one.state, 100 * one.totals["booked_mib"] // (one.totals["memory_mib"] or 1))
-            for one in (nodes if pages > 1 else ())
-        ]
-        return _json(
-            {
-                "problem": follower.problem(),
-                "totals": {**board.totals, "nodes": len(board.nodes), "waiting": waiting.total},
-                "paging": {"page": page, "pages": pages, "size": NODES_PER_PAGE, "of": len(nodes)},
-                "nodes": nodes[page * NODES_PER_PAGE :][:NODES_PER_PAGE],
-                "overview": overview,
-                "waiting": [(f"{one.namespace}/{one.name}", one.message) for one in waiting.pods],
-                "feed": board.feed(),
-            }
-        )
+        await follower.update()
+        return _json(await views.page(follower, views.read_address(request.query)))
 
     async def card(request: web.Request) -> web.Response:
-        node = follower.board().nodes.get(request.query.get("node", ""))
-        uuid = request.query.get("uuid")
-        parts = [one for one in (node.cards if node else ()) if uuid in (one.uuid, one.gpu)]
-        if not parts:
-            raise web.HTTPNotFound(text="The node no longer lists this card.")
-        found = next((one for one in parts if one.label != "healthy"), parts[0])
-        try:
-            return _json({"card": found, "history": (await follower.history(found.gpu))[::-1]})
-        except UserError as error:
-            return _json({"card": found, "history": [], "problem": str(error)})
+        await follower.update()
+        query = request.query
+        return _json(await details.card(follower, query.get("node", ""), query.get("card", "")))
+
+    async def pod(request: web.Request) -> web.Response:
+        return _json(await details.pod(follower, request.query.get("pod", "")))
 
     app = web.Application(middlewares=[check_host])
     app.on_response_prepare.append(add_headers)
-    app.add_routes([web.get("/api/fleet", fleet), web.get("/api/card", card)])
+    app.add_routes(web.get(f"/api/{one.__name__}", one) for one in (fleet, card, pod))
     app.add_routes(web.get(path, file) for path in _FILES)
     return app
 

@@ -53,7 +53,7 @@ class Role:
 
 
 _READ_LOCKS = f"{_API}.STREAM.MSG.GET.{s.LOCK_STREAM.name}"
-_QUERIES = (s.HOLDERS(), s.WAITING(), s.EXPLAIN(), s.PLAN())
+_QUERIES = (s.HOLDERS(), s.WAITING(), s.QUOTAS(), s.EXPLAIN(), s.PLAN())
 _REPORTS = (
     *(s.INVENTORY(), s.EVENTS(), s.HEALTH(), s.ALLOCATIONS(), s.SUMMARY(), s.HISTORY()),
     *(s.CONFIRMATIONS(), s.DISK_FULL(), s.USAGE()),

@@ -11,6 +11,7 @@ from prometheus_client.registry import Collector
 
 from gpubus.base.quantities import MIB
 from gpubus.kube.objects import Pod
+from gpubus_allocator.ledger.booked_cards import booked_cards
 from gpubus_allocator.ledger.ledger import Ledger
 
 _FAST = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.05, 0.25)
@@ -54,20 +55,6 @@ class LedgerMetrics(Collector):
         for reason, count in Tally(self._reasons()).items():
             waiting.add_metric([reason], count)
         yield waiting
-        booked = GaugeMetricFamily(
-            "gpubus_pod_card_memory_bytes",
-            "The memory that a pod has booked on a GPU.",
-            labels=["pod_namespace", "pod_name", "node", "uuid"],
-        )
-        for booking in list(self._ledger.bookings.values()):
-            by_gpu: Tally[str] = Tally()
-            for use in booking.uses.values():
-                by_gpu[use.gpu] += use.memory_mib
-            for gpu, memory_mib in by_gpu.items():
-                booked.add_metric(
-                    [*booking.pod.key.split("/"), booking.node, gpu], memory_mib * MIB
-                )
-        yield booked
 
     def _cards(self) -> Iterator[GaugeMetricFamily]:
         families = [
@@ -79,17 +66,28 @@ class LedgerMetrics(Collector):
                 ("booked_cores_percent", "The share of a GPU's cores that is booked."),
             )
         ]
+        by_pod = GaugeMetricFamily(
+            "gpubus_pod_card_memory_bytes",
+            "The memory that a pod has booked on a GPU.",
+            labels=["pod_namespace", "pod_name", "node", "uuid"],
+        )
         for node in list(self._ledger.nodes.values()):
-            by_gpu: dict[tuple[str, str], list[int]] = {}
-            uses = [item for one in list(node.bookings.values()) for item in one.uses.items()]
+            by_gpu: dict[str, list[int]] = {}
+            models = {}
             for card in node.cards:
-                sums = by_gpu.setdefault((card.gpu.uuid, card.gpu.model), [0, 0, 0, 0])
-                here = [use for uuid, use in uses if uuid == card.uuid]
+                sums = by_gpu.setdefault(card.gpu.uuid, [0, 0, 0, 0])
                 sums[0] += card.total_mib * MIB
-                sums[1] += sum(use.memory_mib for use in here) * MIB
                 sums[2] += card.cores
-                sums[3] += sum(use.cores for use in here)
-            for labels, sums in by_gpu.items():
+                models[card.gpu.uuid] = card.gpu.model
+            held: Tally[tuple[str, str]] = Tally()
+            for gpu, booked in booked_cards(node, list(node.bookings.values())):
+                held[booked.pod, gpu] += booked.memory_mib * MIB
+                if gpu in by_gpu:
+                    by_gpu[gpu][1] += booked.memory_mib * MIB
+                    by_gpu[gpu][3] += booked.cores
+            for gpu, sums in by_gpu.items():
                 for family, value in zip(families, sums, strict=True):
-                    family.add_metric([node.name, *labels], value)
-        yield from families
+                    family.add_metric([node.name, gpu, models[gpu]], value)
+            for (pod, gpu), memory_bytes in held.items():
+                by_pod.add_metric([*pod.split("/"), node.name, gpu], memory_bytes)
+        yield from (*families, by_pod)

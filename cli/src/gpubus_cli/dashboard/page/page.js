@@ -1,113 +1,122 @@
-// Asks the server for the visible part of the fleet once a second, and redraws what has changed.
+// Asks the server once a second for what the address names, and redraws what has changed.
 
+import { NO_DIALOG, changed, current } from "./address.js";
+import * as details from "./details.js";
+import { element, patch } from "./dom.js";
+import { keepingFocus } from "./focus.js";
+import { nothing } from "./parts.js";
 import * as views from "./views.js";
 
 const POLL_MS = 1000;
-const TIMEOUT_MS = 15000;
+const TIMEOUT_MS = 10000;
 
 const byId = (id) => document.getElementById(id);
-const drawn = new WeakMap(); // by container: its elements, by the data that each shows
-let page = 0;
-let openCard = null;
+const [search, dialog] = [byId("search"), byId("details")];
 let latestRequest = 0;
 let timer;
-
-// Elements whose data is unchanged stay where they are, and so keep focus and selection.
-function draw(id, items, view, empty) {
-  const container = byId(id);
-  const before = drawn.get(container) ?? new Map();
-  const after = new Map();
-  for (const item of items) {
-    const key = JSON.stringify(item);
-    after.set(key, before.get(key) ?? [view(item)].flat());
-  }
-  if (!items.length && empty) after.set(empty, before.get(empty) ?? [views.nothing(empty)]);
-  drawn.set(container, after);
-
-  const focused = container.contains(document.activeElement) && document.activeElement.dataset.uuid;
-  const wanted = new Set([...after.values()].flat());
-  for (const child of [...container.children]) if (!wanted.has(child)) child.remove();
-  let next = container.firstElementChild;
-  for (const child of wanted) {
-    if (child === next) next = next.nextElementSibling;
-    else container.insertBefore(child, next);
-  }
-  if (focused && !container.contains(document.activeElement)) {
-    container.querySelector(`[data-uuid="${CSS.escape(focused)}"]`)?.focus({ preventScroll: true });
-  }
-}
-
-function write(id, text) {
-  if (byId(id).textContent !== text) byId(id).textContent = text;
-}
+let drawn = ""; // the address and the answer that the page shows
+let answeredAt = null;
+let dialogShows = "";
 
 async function get(path, query) {
-  const response = await fetch(`${path}?${new URLSearchParams(query)}`, { signal: AbortSignal.timeout(TIMEOUT_MS) });
-  if (!response.ok) throw new Error(await response.text());
-  return response.json();
+  const response = await fetch(`api/${path}?${new URLSearchParams(query)}`, { signal: AbortSignal.timeout(TIMEOUT_MS) });
+  if (!response.ok) throw new Error(response.statusText);
+  return response.text();
 }
 
-function showFleet({ problem, totals, paging, nodes, overview, waiting, feed }) {
-  page = paging.page;
-  document.title = totals.unhealthy ? `${totals.unhealthy} unhealthy · gpubus` : "gpubus";
-  write("problem", problem);
-  draw("totals", [totals], views.totals);
-  draw("overview", overview, views.square);
-  draw("nodes", nodes, views.node, totals.nodes ? "No node matches." : "No agent has reported a node yet.");
-  const unlisted = totals.waiting > waiting.length ? [[`and ${totals.waiting - waiting.length} more`, ""]] : [];
-  draw("waiting", [...waiting, ...unlisted], views.waitingPod, "No pod is waiting.");
-  draw("feed", feed, views.event, "Nothing has happened yet.");
-  byId("paging").hidden = paging.pages === 1;
-  byId("previous").disabled = page === 0;
-  byId("next").disabled = page === paging.pages - 1;
-  const first = page * paging.size;
-  write("range", `Nodes ${first + 1} to ${first + nodes.length} of ${paging.of}, problems first`);
+function showProblems(problems, isCurrent) {
+  patch(byId("problem"), problems.map((text) => element("p", text)));
+  document.body.classList.toggle("stale", !isCurrent);
 }
 
-async function refreshCard() {
-  const card = openCard;
-  if (!card) return;
-  const answer = await get("api/card", card).catch((error) => error);
-  if (card !== openCard) return;
-  if (answer instanceof Error) draw("card", [], null, answer.message);
-  else draw("card", [answer], (data) => views.details(card.node, data));
+function showPage({ problems, current: isCurrent, totals, view }) {
+  const alarm = problems.length ? "⚠ " : totals.unhealthy ? `${totals.unhealthy} unhealthy · ` : "";
+  document.title = `${alarm}${views.TITLES[view.name]} · gpubus`;
+  showProblems(problems, isCurrent);
+  patch(byId("tabs"), views.tabs(view.name, totals));
+  patch(byId("totals"), views.totals(totals));
+  patch(byId("view"), [views[view.name](view, totals)]);
+}
+
+async function refreshPage(request) {
+  const address = changed({});
+  const text = await get("fleet", current()).catch(() => null);
+  if (request !== latestRequest) return;
+  if (text === null) {
+    const last = answeredAt ? ` This is the last that it said, at ${answeredAt.toLocaleTimeString()}.` : "";
+    drawn = "";
+    document.title = "⚠ gpubus";
+    showProblems([`The dashboard's server does not answer.${last}`], false);
+    return;
+  }
+  answeredAt = new Date();
+  if (drawn !== (drawn = address + text)) keepingFocus(() => showPage(JSON.parse(text)));
+}
+
+async function refreshDialog(request) {
+  const { card, on, pod } = current();
+  const wanted = card ? `${on} ${card}` : (pod ?? "");
+  if (dialogShows !== (dialogShows = wanted)) keepingFocus(() => patch(byId("detail"), [nothing("Loading…")]));
+  if (!wanted) return dialog.close();
+  if (!dialog.open) dialog.showModal();
+  const kind = card ? "card" : "pod";
+  const text = await get(kind, card ? { node: on, card } : { pod }).catch(() => null);
+  if (request !== latestRequest) return;
+  const content = text ? details[kind](JSON.parse(text)) : [nothing("The dashboard's server does not answer.")];
+  keepingFocus(() => patch(byId("detail"), content));
 }
 
 async function refresh() {
   clearTimeout(timer);
   const request = ++latestRequest;
-  const query = { search: byId("search").value, page, ...(byId("problems").checked && { problems: 1 }) };
-  const [fleet] = await Promise.all([get("api/fleet", query).catch(() => null), refreshCard()]);
-  if (request !== latestRequest) return;
-  if (!document.hidden) timer = setTimeout(refresh, POLL_MS);
-  if (fleet) showFleet(fleet);
-  else write("problem", "The dashboard's server does not answer. This is the last that it said.");
+  try {
+    await Promise.all([refreshPage(request), refreshDialog(request)]);
+  } finally {
+    if (request === latestRequest && !document.hidden) timer = setTimeout(refresh, POLL_MS);
+  }
 }
 
-function turnTo(wanted) {
-  page = Math.max(0, wanted);
+function arrive() {
+  const wanted = current().q ?? "";
+  if (search.value !== wanted) search.value = wanted;
   refresh();
 }
 
-document.addEventListener("visibilitychange", refresh);
-document.addEventListener("click", ({ target }) => {
-  const { node, uuid, search } = target.closest("[data-uuid], [data-search]")?.dataset ?? {};
-  if (uuid) {
-    openCard = { node, uuid };
-    draw("card", [], null, "Loading…");
-    byId("details").showModal();
-    refreshCard();
-  } else if (search) {
-    byId("search").value = search;
-    turnTo(0);
-  }
+function go(address) {
+  const before = changed({});
+  if (new URL(address, location).href !== location.href) history.pushState(null, "", address);
+  if (changed({}) !== before) scrollTo(0, 0);
+  arrive();
+}
+
+document.addEventListener("click", (event) => {
+  const link = event.target.closest("a[href]");
+  if (!link || event.ctrlKey || event.metaKey || event.shiftKey || event.altKey) return;
+  event.preventDefault();
+  go(link.getAttribute("href"));
 });
-byId("search").addEventListener("input", () => turnTo(0));
-byId("problems").addEventListener("change", () => turnTo(0));
-byId("previous").addEventListener("click", () => turnTo(page - 1));
-byId("next").addEventListener("click", () => turnTo(page + 1));
-byId("close").addEventListener("click", () => byId("details").close());
-byId("details").addEventListener("close", () => {
-  if (!byId("details").open) openCard = null;
+document.addEventListener("keydown", (event) => {
+  if (event.key !== "/" || event.target === search || dialog.open || event.ctrlKey || event.metaKey) return;
+  event.preventDefault();
+  search.select();
+  search.focus();
 });
-refresh();
+// A search is one step for Back, however many letters it has.
+search.addEventListener("input", () => {
+  const address = changed({ q: search.value, page: "", node: "" });
+  history[history.state === "typing" ? "replaceState" : "pushState"]("typing", "", address);
+  refresh();
+});
+search.addEventListener("change", () => history.replaceState(null, ""));
+byId("close").addEventListener("click", () => dialog.close());
+dialog.addEventListener("close", () => {
+  if (!dialog.open && dialogShows) go(changed(NO_DIALOG));
+});
+document.addEventListener("visibilitychange", () => {
+  // What a tab in the background last drew is not known to hold until the server has answered.
+  document.body.classList.add("stale");
+  drawn = "";
+  if (!document.hidden) refresh();
+});
+addEventListener("popstate", arrive);
+arrive();

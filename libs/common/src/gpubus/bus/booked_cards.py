@@ -1,5 +1,7 @@
 """Asks the allocator which pods hold which cards."""
 
+from collections.abc import AsyncIterator
+
 from gpubus.bus.connection import Bus
 from gpubus.protocol import subjects
 from gpubus.protocol.allocator import WHO, BookedCard, BookedCards, BookedCardsQuery
@@ -7,10 +9,15 @@ from gpubus.protocol.allocator import WHO, BookedCard, BookedCards, BookedCardsQ
 
 async def read_booked_cards(bus: Bus, node: str | None = None) -> dict[str, list[BookedCard]]:
     """By node."""
-    bookings: dict[str, list[BookedCard]] = {}
+    pages = booked_card_pages(bus, node)
+    return {name: booked async for page in pages for name, booked in page.nodes.items()}
+
+
+async def booked_card_pages(bus: Bus, node: str | None = None) -> AsyncIterator[BookedCards]:
+    after = ""
     while True:
-        query = BookedCardsQuery(after=max(bookings, default=""), node=node)
-        page = await bus.ask(subjects.HOLDERS(), query, BookedCards, WHO)
-        bookings |= page.nodes
+        query = BookedCardsQuery(after=after, node=node)
+        yield (page := await bus.ask(subjects.HOLDERS(), query, BookedCards, WHO))
         if not page.more:
-            return bookings
+            return
+        after = page.last or max(page.nodes)

@@ -54,6 +54,7 @@ HOLDERS = Subject("gpubus.allocator.holders")
 EXPLAIN = Subject("gpubus.allocator.explain")
 PLAN = Subject("gpubus.allocator.plan")
 WAITING = Subject("gpubus.allocator.waiting")
+QUOTAS = Subject("gpubus.allocator.quotas")
 
 
 @dataclass(frozen=True)

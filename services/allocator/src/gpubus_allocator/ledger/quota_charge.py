@@ -26,6 +26,9 @@ class Measure(NamedTuple):
     resource: str
     model: str = ""  # only on cards whose model's name has this in it
 
+    def is_memory(self, names: ResourceNames) -> bool:
+        return self.resource == names.memory or self.resource.endswith("-memory")
+
 
 class Held(NamedTuple):
     """One container's devices, in the order of its asks."""

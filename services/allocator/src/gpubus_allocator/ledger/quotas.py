@@ -46,6 +46,10 @@ class _Quota:
         self.hard = [_read_amount(hard[key], _read_key(key), names) for key in self.keys]
         self.used = [0] * len(self.keys)
 
+    def lines(self) -> Iterator[Limit]:
+        for line in zip(self.keys, self.measures, self.hard, self.used, strict=True):
+            yield Limit(self.source.metadata.name, *line)
+
 
 class Quotas:
     """Each namespace's limits, and what its pods use of them. Nothing is kept or computed for a
@@ -100,8 +104,17 @@ class Quotas:
             self._count()
         for quota in self._quotas.get(scope.namespace, {}).values():
             if _covers(quota.source, scope):
-                for line in zip(quota.keys, quota.measures, quota.hard, quota.used, strict=True):
-                    yield Limit(quota.source.metadata.name, *line)
+                yield from quota.lines()
+
+    def namespaces(self) -> Iterable[str]:
+        return self._quotas.keys()
+
+    def lines(self, namespace: str) -> Iterator[Limit]:
+        """Of every scope."""
+        if namespace in self._uncounted:
+            self._count()
+        for quota in self._quotas[namespace].values():
+            yield from quota.lines()
 
     def _count(self) -> None:
         """One pass over the cluster serves all the quotas that have changed."""
@@ -123,9 +136,8 @@ def _read_key(key: str) -> Measure:
 def _read_amount(text: str, measure: Measure, names: ResourceNames) -> int:
     """Memory in MiB."""
     amount = parse_quantity(text)
-    is_memory = measure.resource == names.memory or measure.resource.endswith("-memory")
     in_bytes = amount >= (4 * MIB if text.endswith("i") else _SMALLEST_DECIMAL_BYTES)
-    return math.ceil(amount / MIB) if is_memory and in_bytes else int(amount)
+    return math.ceil(amount / MIB) if measure.is_memory(names) and in_bytes else int(amount)
 
 
 def _covers(quota: ResourceQuota, scope: QuotaScope) -> bool:

@@ -2,9 +2,12 @@
 
 import asyncio
 import time
+from collections.abc import Callable
+from functools import partial
 from itertools import islice
 from uuid import uuid4
 
+import structlog
 from msgspec.structs import replace
 
 from gpubus.base.errors import UserError, suggest
@@ -13,22 +16,24 @@ from gpubus.protocol import subjects
 from gpubus.protocol.allocator import (
     MAX_LIVE_PLAN_PODS,
     Allocations,
-    BookedCard,
-    BookedCards,
     BookedCardsQuery,
     Explanation,
     PlanQuery,
     PodName,
-    WaitingPods,
+    QuotaQuery,
+    WaitingQuery,
 )
-from gpubus.protocol.messages import Message
+from gpubus.protocol.messages import M, Message
+from gpubus.protocol.subjects import Subject
 from gpubus_allocator.queries.daemon_sets import with_daemon_pods
 from gpubus_allocator.queries.explanation import current_state, explain_pod
+from gpubus_allocator.queries.pages import booked_cards_page, quota_page, waiting_page
 from gpubus_allocator.scheduling.plan import Plan
 from gpubus_allocator.scheduling.scheduler import Scheduler
 
-_CARDS_PER_PAGE = 2500  # with a node's worth more, well within NATS's 1 MiB
-_WAITING_PODS_LISTED = 200
+log = structlog.get_logger()
+
+_PODS_SEARCHED_AT_ONCE = 5000
 _PODS_COMPARED = 200
 _PLAN_SLICE_SECONDS = 0.01
 _PLAN_SECONDS = 8.0  # The asker waits for 10.
@@ -42,41 +47,38 @@ class QueryHandlers:
         self._ledger = scheduler.ledger
 
     async def serve(self, bus: Bus) -> None:
-        await bus.answer(subjects.HOLDERS(), BookedCardsQuery, self._booked_cards)
-        await bus.answer(subjects.WAITING(), Message, self._waiting)
+        async def answer(subject: Subject, kind: type[M], page: Callable[[M], Message]) -> None:
+            async def handle(query: M) -> Message:
+                began, reply = time.monotonic(), page(query)
+                log.debug("answered", query=subject(), seconds=round(time.monotonic() - began, 4))
+                return reply
+
+            await bus.answer(subject(), kind, handle)
+
+        await answer(subjects.HOLDERS, BookedCardsQuery, partial(booked_cards_page, self._ledger))
+        await answer(subjects.WAITING, WaitingQuery, partial(waiting_page, self._scheduler))
+        await answer(subjects.QUOTAS, QuotaQuery, partial(quota_page, self._ledger))
         await bus.answer(subjects.EXPLAIN(), PodName, self._explain)
         await bus.answer(subjects.PLAN(), PlanQuery, self._plan)
 
-    async def _booked_cards(self, query: BookedCardsQuery) -> BookedCards:
-        nodes: dict[str, list[BookedCard]] = {}
-        total = 0
-        names = self._ledger.nodes.keys() & {query.node} if query.node else self._ledger.nodes
-        for name in sorted(name for name in names if name > query.after):
-            if total >= _CARDS_PER_PAGE:
-                return BookedCards(nodes=nodes, more=True)
-            if booked := [
-                BookedCard(booking.pod.key, card, use.devices, use.memory_mib, use.cores)
-                for booking in self._ledger.nodes[name].bookings.values()
-                for card, use in booking.uses.items()
-            ]:
-                nodes[name] = booked
-                total += len(booked)
-        return BookedCards(nodes=nodes, more=False)
-
-    async def _waiting(self, _: Message) -> WaitingPods:
-        waiting = self._scheduler.states.waiting()
-        pods = (current_state(self._scheduler, pod) for pod, _ in waiting[:_WAITING_PODS_LISTED])
-        return WaitingPods(pods=tuple(pods), total=len(waiting))
-
     async def _explain(self, name: PodName) -> Explanation:
-        key = f"{name.namespace}/{name.name}"
-        if pod := self._scheduler.states.find(key):
-            return explain_pod(self._scheduler, pod)
-        keys = [pod.key for pod in self._scheduler.states.pods.unbound.values()]
-        keys += (booking.pod.key for booking in self._ledger.bookings.values())
-        # Only likely ones are compared: difflib would take seconds over a large cluster.
-        elsewhere = [one for one in keys if one.endswith(f"/{name.name}")][:1]
-        nearby = [one for one in keys if one.startswith(f"{name.namespace}/")][:_PODS_COMPARED]
+        key, states = f"{name.namespace}/{name.name}", self._scheduler.states
+        # Only likely names are compared: difflib would take seconds over a large cluster.
+        elsewhere: list[str] = []
+        nearby: list[str] = []
+        same_name, same_namespace = f"/{name.name}", f"{name.namespace}/"
+        uids = [*states.entries, *self._ledger.bookings]
+        for count, uid in enumerate(uids):
+            if count % _PODS_SEARCHED_AT_ONCE == 0:
+                await asyncio.sleep(0)
+            known = self._ledger.bookings.get(uid) or states.entries.get(uid)
+            other = known.pod.key if known else ""
+            if other == key and uid in states.pods:
+                return explain_pod(self._scheduler, states.pods[uid])
+            if other.endswith(same_name) and not elsewhere:
+                elsewhere.append(other)
+            elif other.startswith(same_namespace) and len(nearby) < _PODS_COMPARED:
+                nearby.append(other)
         hint = suggest(key, elsewhere, 0) or suggest(key, nearby, 0.85)
         raise UserError(f"no pod {key} is waiting or running{hint}")
 

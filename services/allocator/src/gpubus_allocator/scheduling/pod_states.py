@@ -61,6 +61,10 @@ class Entry:
     def uid(self) -> str:
         return self.pod.metadata.uid
 
+    @property
+    def waits_for(self) -> Waiting | None:
+        return None if self.state is PodState.WRITING else self.waiting
+
 
 class PodStates:
     """Every pod that has not finished. `actions` collects what must be done outside."""
@@ -85,14 +89,7 @@ class PodStates:
 
     def waiting(self) -> list[tuple[Pod, Waiting]]:
         """The oldest first. Safe to call from another thread."""
-        entries = (one for one in list(self.entries.values()) if one.state is not PodState.WRITING)
-        return [(one.pod, why) for one in entries if (why := one.waiting)]
-
-    def find(self, key: str) -> Pod | None:
-        """By namespace/name."""
-        booked = (uid for uid, one in self._ledger.bookings.items() if one.pod.key == key)
-        waiting = (uid for uid, one in self.entries.items() if one.pod.key == key)
-        return self.pods.get(next(booked, None) or next(waiting, ""))
+        return [(one.pod, why) for one in list(self.entries.values()) if (why := one.waits_for)]
 
     def note(self, pod: Pod) -> Entry:
         """Takes this version of a pod that needs a look."""
