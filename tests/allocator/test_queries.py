@@ -23,12 +23,18 @@ def test_cards_that_another_plugin_gave_out_count_as_booked():
     serve_elsewhere(ledger, "first-replica", "GPU-b", "GPU-b::0")
     serve_elsewhere(ledger, "second-replica", "GPU-b", "GPU-b::1")
     serve_elsewhere(ledger, "before-the-split", "GPU-m", "GPU-m")
-    samples = [s for one in LedgerMetrics(ledger, list, lambda: True).collect() for s in one.samples]
+    samples = [
+        s for one in LedgerMetrics(ledger, list, lambda: True).collect() for s in one.samples
+    ]
 
     def values(name):
         return {s.labels["uuid"]: s.value for s in samples if s.name == f"gpubus_card_{name}"}
 
-    assert values("memory_bytes") == {"GPU-a": 24000 * MIB, "GPU-b": 24000 * MIB, "GPU-m": 60000 * MIB}
+    assert values("memory_bytes") == {
+        "GPU-a": 24000 * MIB,
+        "GPU-b": 24000 * MIB,
+        "GPU-m": 60000 * MIB,
+    }
     assert values("booked_memory_bytes") == values("memory_bytes")
     assert values("booked_cores_percent") == values("cores_percent")
     booked = pages.booked_cards_page(ledger, BookedCardsQuery()).nodes["n"]

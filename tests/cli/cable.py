@@ -32,7 +32,10 @@ class Cable(socketserver.ThreadingTCPServer):
         self._ends.append(near)
         if self._is_cut:
             return
-        with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", self._port)) as far:
+        with (
+            contextlib.suppress(OSError),
+            socket.create_connection(("127.0.0.1", self._port)) as far,
+        ):
             back = threading.Thread(target=_copy, args=(far, near), daemon=True)
             back.start()
             _copy(near, far)

@@ -29,10 +29,13 @@ async def card(follower: Follower, node_name: str, uuid: str) -> Json:
         "pci": device and device.gpu.pci,
         "problem": node and node.status.problem,
         "parts": [card_tile(one) for one in parts],
-        "pods": [pod for one in parts for pod in _pods(one, report)] if follower.allocator else None,
+        "pods": [pod for one in parts for pod in _pods(one, report)]
+        if follower.allocator
+        else None,
         "simulated": bool(report and report.simulated),
         "history": [
-            (one.time, event_label(one), one.message, len(one.devices), one.detail) for one in events
+            (one.time, event_label(one), one.message, len(one.devices), one.detail)
+            for one in events
         ],
         "history_problem": history.problem or ("not read yet" if history.value is None else ""),
     }

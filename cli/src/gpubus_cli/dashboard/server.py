@@ -17,7 +17,12 @@ from gpubus_cli.dashboard.follower import Follower
 log = structlog.get_logger()
 
 _PAGE = Path(__file__).with_name("page")
-_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
+_TYPES = {
+    ".html": "text/html",
+    ".css": "text/css",
+    ".js": "text/javascript",
+    ".svg": "image/svg+xml",
+}
 _FILES = {f"/{file.name}": file for file in _PAGE.iterdir() if file.suffix in _TYPES}
 _FILES["/"] = _FILES.pop("/index.html")
 _HEADERS = {
@@ -67,7 +72,9 @@ def _application(follower: Follower, host_names: set[str]) -> web.Application:
 
     async def file(request: web.Request) -> web.Response:
         file = _FILES[request.path]
-        return web.Response(body=file.read_bytes(), content_type=_TYPES[file.suffix], charset="utf-8")
+        return web.Response(
+            body=file.read_bytes(), content_type=_TYPES[file.suffix], charset="utf-8"
+        )
 
     async def fleet(request: web.Request) -> web.Response:
         await follower.update()

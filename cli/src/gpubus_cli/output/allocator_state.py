@@ -1,6 +1,5 @@
 """What only the allocator knows: bookings, cordons, waiting pods and quotas."""
 
-
 from msgspec import Struct
 
 from gpubus.bus.booked_cards import booked_card_pages
@@ -9,8 +8,6 @@ from gpubus.protocol import subjects
 from gpubus.protocol.allocator import (
     WHO,
     BookedCard,
-    BookedCards,
-    BookedCardsQuery,
     Closed,
     GangSize,
     QuotaLine,
