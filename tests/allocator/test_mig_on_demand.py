@@ -14,6 +14,7 @@ from gpubus.pods.assignment import read_assignment
 from gpubus.pods.preferences import Preferences
 from gpubus.simulation.mig_tables import TABLES
 from gpubus_allocator.ledger.cards import Price
+from gpubus_allocator.metrics import LedgerMetrics
 from gpubus_cli.commands.plan import all_healthy
 from tests.allocator.builders import (
     card,
@@ -333,3 +334,11 @@ def test_pods_for_other_cards_never_look_at_the_lanes_of_places():
     prices = {ledger.nodes["plain"].cards[0].kind: Price(1, 0, False)}
     assert len(index.lanes) == 200
     assert len(index.cards_for(prices, Preferences(), -1)) == 2
+
+
+def test_metrics_add_up_one_layout_and_not_all_places():
+    ledger = make_ledger(node("n", a100()))
+    plan(ledger, mig_pod("p", "3g.20gb"))
+    families = LedgerMetrics(ledger, list, lambda: True).collect()
+    mib = {one.name: one.value / 2**20 for family in families for one in family.samples}
+    assert mib["gpubus_card_memory_bytes"] == 2 * mib["gpubus_card_booked_memory_bytes"] == 39936

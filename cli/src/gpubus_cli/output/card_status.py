@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from gpubus.cards import Card, read_cards
 from gpubus.model.devices import LogicalDevice, owner_uuid
+from gpubus.model.mig_places import one_layout
 from gpubus.protocol.allocator import BookedCard, Closed
 from gpubus.protocol.health import DeviceGroup, NodeHealth, State
 from gpubus.protocol.inventory import Inventory
@@ -117,6 +118,10 @@ def node_status(
 ) -> NodeStatus:
     """Without `bookings`, nothing is known of pods."""
     cards = list(_cards(inventory, health))
+    taken = {one.card for one in (*bookings.booked, *bookings.reserved)} if bookings else set()
+    sound = {card.uuid for card in cards if card.verdict.state == "healthy"}
+    shown = one_layout((card.uuid for card in cards), taken, sound)
+    cards = [card for card in cards if card.uuid in shown]
     problem = _problem(inventory, bookings.closed if bookings else Closed())
     if bookings is None:
         return NodeStatus(inventory, cards, None, problem)
@@ -147,7 +152,7 @@ def _cards(inventory: Inventory, health: NodeHealth | None) -> Iterator[CardStat
     for uuid, names in groupby(list(verdicts), owner_uuid):
         devices = tuple(map(LogicalDevice, names))
         # A card that never gave its UUID goes by its PCI address and its node.
-        model = "card that does not start" if "@" in uuid else "vanished card"
+        model = "card that does not start" if "@" in uuid and "::" not in uuid else "vanished card"
         yield judged(verdicts[devices[0].id].gpu, uuid, model, devices, None)
     without_devices = {group.gpu: group for group in groups if not group.devices}
     for gpu in inventory.gpus:

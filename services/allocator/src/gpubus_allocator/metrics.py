@@ -11,6 +11,7 @@ from prometheus_client.registry import Collector
 
 from gpubus.base.quantities import MIB
 from gpubus.kube.objects import Pod
+from gpubus.model.mig_places import one_layout
 from gpubus_allocator.ledger.booked_cards import booked_cards
 from gpubus_allocator.ledger.ledger import Ledger
 
@@ -74,7 +75,12 @@ class LedgerMetrics(Collector):
         for node in list(self._ledger.nodes.values()):
             by_gpu: dict[str, list[int]] = {}
             models = {}
-            for card in node.cards:
+            cards = node.cards
+            if node.has_places:
+                taken = {uuid for one in list(node.bookings.values()) for uuid in one.uses}
+                shown = one_layout((card.uuid for card in cards), taken)
+                cards = [card for card in cards if card.uuid in shown]
+            for card in cards:
                 sums = by_gpu.setdefault(card.gpu.uuid, [0, 0, 0, 0])
                 sums[0] += card.total_mib * MIB
                 sums[2] += card.cores
