@@ -10,6 +10,7 @@ from gpubus_allocator.scheduling.actions import Assign, Evict, Report, Touch
 from gpubus_allocator.scheduling.confirmations import Confirmations
 from gpubus_allocator.scheduling.plan import admit_without_cluster
 from gpubus_allocator.scheduling.scheduler import REVIEW_SECONDS, Scheduler, Step
+from gpubus_allocator.scheduling.writes import Failure
 from gpubus_cli.commands.plan import all_healthy
 from tests.allocator.builders import DEFAULTS, card, make_ledger, pod, typed
 
@@ -104,7 +105,7 @@ class Story:
 
     def run(self):
         bound = []
-        for _ in range(100_000):
+        for _ in range(20_000):
             step = self.scheduler.step(self.now)
             self.attempts += step is Step.DECIDED
             if step is Step.IDLE and not self.scheduler.states.actions:
@@ -168,7 +169,8 @@ class Story:
             name = action.pod.metadata.uid
             if isinstance(action, Assign):
                 self.scheduler.writes.done()
-                if failure := self.failures.get(name):
+                sound = self.scheduler.writes.is_sound(action)
+                if failure := self.failures.get(name) if sound else Failure.WITHDRAWN:
                     self.scheduler.writes.failed(action, failure, "no", self.now)
                     continue
                 annotations = action.pod.metadata.annotations | action.annotations
@@ -176,6 +178,8 @@ class Story:
                     name, metadata={"annotations": annotations}, spec={"node_name": action.node}
                 )
                 bound.append(name)
+            elif name not in self.pods:
+                continue
             elif isinstance(action, Touch):
                 self.change(name, status={"nominated_node_name": action.nominated_node})
             elif isinstance(action, Report) and action.allocation.status == "pending":
@@ -189,7 +193,7 @@ class Story:
         if refused := self.protected.intersection(names):
             self.scheduler.reservations.eviction_refused(action, refused.pop(), names, self.now)
             return
-        for name in names:
+        for name in filter(self.pods.__contains__, names):
             self.evicted.append(name)
             self._spend_budget(self.pods[name])
             self.change(name, metadata={"deletion_timestamp": "soon"})

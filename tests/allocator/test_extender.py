@@ -6,6 +6,7 @@ import urllib3
 
 from tests.allocator.builders import card, node, pod
 from tests.allocator.site import EXTENDED
+from tests.allocator.story import member
 from tests.rig import wait_until
 
 APART = {
@@ -180,3 +181,13 @@ def test_a_reservation_that_is_never_bound_expires(site):
     site.create(pod("direct", gpu=1))
     site.waits("direct", "1 card is in use")
     site.placed("direct")
+
+
+def test_a_pod_that_no_new_node_would_help_is_not_called_unschedulable(site):
+    site.start(node("n", card()))
+    with site.scheduler():
+        site.create(member("alone", 2, gpu=1), scheduler=EXTENDED)
+        wait_until(lambda: "1 of the 2 members" in site.condition("alone").get("message", ""))
+        assert site.condition("alone")["reason"] == "SchedulerError"
+        site.create(member("second", 2, gpu=0), scheduler=EXTENDED)
+        site.placed("alone")

@@ -9,6 +9,7 @@ import msgspec
 from msgspec import Struct
 
 from gpubus.kube.objects import Object
+from gpubus_allocator.cluster.pod_store import OWN_REASONS
 from gpubus_allocator.http.server import Handler
 from gpubus_allocator.placement.wait_reasons import Waiting
 from gpubus_allocator.scheduling.confirmations import Confirmations
@@ -54,6 +55,8 @@ class Extender:
             return {"Error": str(error)}
         if isinstance(answer, str):
             return {"NodeNames": [answer]}
+        if answer.reason in OWN_REASONS:  # After an error, it does not call the pod Unschedulable.
+            return {"Error": answer.message}
         # Unresolvable, since the allocator does the preempting.
         # kube-scheduler prints "0/5 nodes are available: 5 " before it.
         nowhere = dict.fromkeys(call.node_names, f"node(s) cannot take it now ({answer.message})")

@@ -22,7 +22,7 @@ EVENT_SOURCE = "gpubus-allocator"
 # After these two the watch will bring a newer version, or the pod's end.
 _MOVED = (HTTPStatus.CONFLICT, HTTPStatus.NOT_FOUND)
 # Autoscalers add a node for a pod whose reason is Unschedulable, which would not help these.
-_OWN_REASONS = {"quota_exceeded": "QuotaExceeded", "gang_incomplete": "GangIncomplete"}
+OWN_REASONS = {"quota_exceeded": "QuotaExceeded", "gang_incomplete": "GangIncomplete"}
 
 
 class ClusterPods:
@@ -131,7 +131,7 @@ class ClusterPods:
             return
         pod, message, nominated_node = entry.pod, entry.waiting.message, entry.nominated_node
         code = "quota_exceeded" if uid in self._beyond_quota else entry.waiting.reason
-        reason = _OWN_REASONS.get(code, "Unschedulable")
+        reason = OWN_REASONS.get(code, "Unschedulable")
         status: dict[str, Any] = {}
         if pod.status.nominated_node_name != nominated_node:
             status["nominatedNodeName"] = nominated_node or None

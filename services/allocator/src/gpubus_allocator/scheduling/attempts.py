@@ -105,9 +105,10 @@ class Attempts:
             there = replace(candidate, among=candidate.among & turn[0])
             room = rooms.by_waiting(ledger, there, self._policies, Budget(), turn[1]) or outcome
             draining = True
-        if isinstance(room, Waiting):
+        # One place that must first be left is as good as another.
+        if isinstance(room, Waiting) or (room.awaits and not evicting):
             self._restore(lifted)
-            self._park(waiting, [candidate], room, now)
+            self._park(waiting, [candidate], room if isinstance(room, Waiting) else None, now)
             return budget.used
         self._release(lifted)
         booking = candidate.booking(room.assignment, ledger.names)
@@ -152,6 +153,9 @@ class Attempts:
             gang.full_search_at = now + _REST_FACTOR * seconds
         elif seconds > _QUICK_GANG_SECONDS:
             gang.any_search_at = now + _REST_FACTOR * seconds
+        awaiting = any(room.awaits for room, _ in search.rooms.values())
+        if awaiting and _has(attempt.lifted, "preemption"):
+            search.abandon()
         if search.rooms:
             self._release(attempt.lifted)
             evicting = search.means == "preempt"
@@ -161,7 +165,7 @@ class Attempts:
         else:
             self._restore(attempt.lifted)
         waiting = self._queue.of_workload(attempt.key)
-        if search.rooms and not any(room.awaits for room, _ in search.rooms.values()):
+        if search.rooms and not awaiting:
             self._gangs.changed.add(attempt.key)
         elif waiting:
             self._park(waiting, attempt.members, why, now)
@@ -219,9 +223,9 @@ class Attempts:
         self, waiting: PodClass, members: Sequence[Candidate], why: Waiting, now: float
     ) -> None:
         is_news = waiting.explain(why, now, len(self._queue.classes))
-        uids = [member.uid for member in members]
+        uids, waiting.newcomers = waiting.newcomers | {one.uid for one in members}, set()
         reservations = self._ledger.reservations
-        for uid in {*uids, *waiting.members} if is_news else uids:
+        for uid in uids | waiting.members.keys() if is_news else uids:
             self._starvation.waiting(uid, now)
             kept = reservations.get(uid)
             node = kept.booking.node if kept and kept.cause == "preemption" else ""

@@ -25,11 +25,21 @@ _CLASSES_PER_REFRESH = 5
 class PodClass:
     """Waiting pods that are alike. It is ready, parked or set aside for a long search."""
 
-    __slots__ = ("budget", "explained_at", "key", "members", "order", "parked", "waiting")
+    __slots__ = (
+        "budget",
+        "explained_at",
+        "key",
+        "members",
+        "newcomers",
+        "order",
+        "parked",
+        "waiting",
+    )
 
     def __init__(self, key: Hashable) -> None:
         self.key = key
         self.members: dict[str, Candidate] = {}
+        self.newcomers: set[str] = set()  # members that have not been told why they wait
         self.order: list[tuple[Rank, str]] = []  # a heap; entries of pods that left are skipped
         self.parked = False
         self.budget: Budget | None = None  # while it is set aside
@@ -89,6 +99,7 @@ class WaitQueue:
         self.discard(uid)
         own = self._by_key.get(key) or self._by_key.setdefault(key, PodClass(key))
         self.classes[uid], own.members[uid] = own, candidate
+        own.newcomers.add(uid)
         for label in candidate.pod.labels:
             self._labelled.setdefault(label, set()).add(uid)
         heapq.heappush(own.order, (candidate.rank, uid))
@@ -101,6 +112,7 @@ class WaitQueue:
         if own is None:
             return
         was_head = own.head.uid == uid
+        own.newcomers.discard(uid)
         for label in own.members.pop(uid).pod.labels:
             self._labelled[label].remove(uid)
             if not self._labelled[label]:
