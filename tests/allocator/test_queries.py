@@ -8,8 +8,10 @@ from gpubus.protocol.allocator import BookedCardsQuery, QuotaQuery, WaitingQuery
 from gpubus_allocator.ledger.entries import make_booking
 from gpubus_allocator.metrics import LedgerMetrics
 from gpubus_allocator.queries import pages
+from gpubus_cli.output.allocator_state import NodeBookings
+from gpubus_cli.output.card_status import node_status
 from tests.allocator.builders import NAMES, card, make_ledger, node, pod, quota, set_quota, typed
-from tests.allocator.story import Story, mig_card
+from tests.allocator.story import Story, mig_card, ranked
 
 
 def serve_elsewhere(ledger, name, gpu, device):
@@ -66,3 +68,17 @@ def test_pages_hold_everything_once(monkeypatch, rows):
     while found[-1].more:
         found.append(pages.quota_page(ledger, QuotaQuery(after=found[-1].lines[-1].namespace)))
     assert "".join(line.namespace for page in found for line in page.lines) == "xxyyzz"
+
+
+def test_room_that_is_reserved_is_not_free():
+    story = Story(node("n", card("GPU-a"), card("GPU-b")))
+    story.create(ranked("low", 0, gpu=1))
+    story.create(ranked("high", 100, gpu=2))
+    ledger = story.scheduler.ledger
+    page = pages.booked_cards_page(ledger, BookedCardsQuery())
+    state, bookings = ledger.nodes["n"], NodeBookings(page.nodes["n"], page.reserved["n"])
+    cards = node_status(state.inventory, state.health, bookings).cards
+    assert sorted(len(one.bookings) for one in cards) == [0, 1]
+    assert [(one.free_mib, one.is_free) for one in cards] == [(0, False)] * 2
+    (waiting,) = pages.waiting_page(story.scheduler, WaitingQuery()).pods
+    assert (waiting.name, waiting.priority, waiting.nominated_node) == ("high", 100, "n")

@@ -258,11 +258,16 @@ def test_outages_leave_nothing_old_or_unknown_as_fact(nats, gpubus, page):
         services.agent.kill()
         services.health.kill()
         nats.restart(wipe=True)
-        services.health.start()
+        health = gpubus.start("health", "--silence-seconds", 8)
         gpubus.start("node-agent", "--fleet", write_fleet(gpubus.folder / "fewer.json", [kept]))
         expect(problem).to_contain_text("without 1 node, which no agent has reported since: gone.")
         expect(page.locator("#nodes article")).to_have_count(1)
         expect(first).to_contain_text("✓ healthy")
+
+        health.kill()
+        expect(problem).to_contain_text("Health has stopped confirming")
+        expect(first).to_contain_text("? unknown")
+        expect(page.locator("#totals")).to_contain_text("0 cards free")
 
 
 def test_a_cluster_with_a_cordon_a_quota_and_a_gang(cluster, nats, gpubus, tmp_path, page):

@@ -27,12 +27,15 @@ export function patch(parent, wanted) {
   };
   const [oldCounts, newCounts] = [new Map(), new Map()];
   const old = new Map([...parent.childNodes].map((node) => [keyOf(node, oldCounts), node]));
-  const children = wanted.flat(Infinity).filter(Boolean).map((node) => {
-    const key = keyOf(node, newCounts);
-    const kept = old.get(key);
-    old.delete(key);
-    return kept ? update(kept, node) : node;
-  });
+  const children = wanted
+    .flat(Infinity)
+    .filter(Boolean)
+    .map((node) => {
+      const key = keyOf(node, newCounts);
+      const kept = old.get(key);
+      old.delete(key);
+      return kept ? update(kept, node) : node;
+    });
   for (const node of old.values()) node.remove();
   let next = parent.firstChild;
   for (const node of children) {
@@ -46,7 +49,8 @@ function update(kept, node) {
   if (!(node instanceof Element)) return Object.assign(kept, { data: node.data });
   for (const name of kept.getAttributeNames()) if (!node.hasAttribute(name)) kept.removeAttribute(name);
   for (const { name, value } of node.attributes) {
-    if (name === "style") kept.style.cssText = value; // The page's policy forbids the attribute.
+    if (name === "style")
+      kept.style.cssText = value; // The page's policy forbids the attribute.
     else if (kept.getAttribute(name) !== value) kept.setAttribute(name, value);
   }
   patch(kept, [...node.childNodes]);

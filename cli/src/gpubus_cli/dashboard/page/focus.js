@@ -6,7 +6,7 @@ const visited = new WeakMap(); // by group: the link that last had the focus
 function leaveOneStop(group) {
   const links = linksOf(group);
   const stop = links.includes(visited.get(group)) ? visited.get(group) : links[0];
-  for (const link of links) if (link === stop || !link.hasAttribute("tabindex") || link.tabIndex === 0) link.tabIndex = link === stop ? 0 : -1;
+  for (const link of links) link.tabIndex = link === stop ? 0 : -1;
 }
 
 // If the element with the focus has gone, the focus stays as near as it can.

@@ -19,13 +19,18 @@ let answeredAt = null;
 let dialogShows = "";
 
 async function get(path, query) {
-  const response = await fetch(`api/${path}?${new URLSearchParams(query)}`, { signal: AbortSignal.timeout(TIMEOUT_MS) });
+  const response = await fetch(`api/${path}?${new URLSearchParams(query)}`, {
+    signal: AbortSignal.timeout(TIMEOUT_MS),
+  });
   if (!response.ok) throw new Error(response.statusText);
   return response.text();
 }
 
 function showProblems(problems, isCurrent) {
-  patch(byId("problem"), problems.map((text) => element("p", text)));
+  patch(
+    byId("problem"),
+    problems.map((text) => element("p", text)),
+  );
   document.body.classList.toggle("stale", !isCurrent);
 }
 

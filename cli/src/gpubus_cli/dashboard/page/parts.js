@@ -3,7 +3,17 @@
 import { changed, current, only } from "./address.js";
 import { element } from "./dom.js";
 
-const MARKS = { healthy: "✓", placed: "✓", unhealthy: "✕", refused: "✕", unknown: "?", degraded: "!", mild: "!", pending: "…", repairing: "…" };
+const MARKS = {
+  healthy: "✓",
+  placed: "✓",
+  unhealthy: "✕",
+  refused: "✕",
+  unknown: "?",
+  degraded: "!",
+  mild: "!",
+  pending: "…",
+  repairing: "↻",
+};
 
 export const ARROWS = { "data-arrows": "yes" };
 export const NOT_KNOWN = "Not known while the allocator does not answer.";
@@ -23,9 +33,11 @@ export const nodeLink = (node) => link("", only({ node }), node);
 export const podLink = (pod) => link("", changed({ pod }), key(pod), pod);
 export const cardLink = (on, card, text = shortened(card)) => link("", changed({ card, on }), { title: card }, text);
 
-export const panel = (name, title, ...rest) => element("section.panel", { id: name }, key(name), title && element("h2", title), rest);
+export const panel = (name, title, ...rest) =>
+  element("section.panel", { id: name }, key(name), title && element("h2", title), rest);
 export const list = (items, empty) => (items.length ? element("ul.rows", ARROWS, items) : nothing(empty));
-export const chip = (name, text, on, fields) => link(".chip", changed({ page: "", ...fields }), key(name), { "aria-current": on && "true" }, text);
+export const chip = (name, text, on, fields) =>
+  link(".chip", changed({ page: "", ...fields }), key(name), { "aria-current": on && "true" }, text);
 
 export function time(text) {
   const date = new Date(text);
@@ -34,13 +46,30 @@ export function time(text) {
 }
 
 export const meter = (label, [fill, text], spec = "") =>
-  element(`span.meter${spec}`, label && element("span.muted", label), element("span.bar", { fill }), element("span", text));
+  element(
+    `span.meter${spec}`,
+    label && element("span.muted", label),
+    element("span.bar", { fill }),
+    element("span", text),
+  );
 
 export function paging({ page, pages, first, of }, shown, noun) {
   if (pages === 1) return null;
-  const turn = (text, to) => link(".button", changed({ page: Math.min(Math.max(to, 1), pages) }), { "aria-disabled": (to < 1 || to > pages) && "true" }, text);
+  const turn = (text, to) =>
+    link(
+      ".button",
+      changed({ page: Math.min(Math.max(to, 1), pages) }),
+      { "aria-disabled": (to < 1 || to > pages) && "true" },
+      text,
+    );
   const range = `${noun} ${number(first)} to ${number(first + shown - 1)} of ${number(of)}`;
-  return element("nav.controls", { "aria-label": "Pages" }, turn("Previous", page - 1), turn("Next", page + 1), element("span", { id: "range" }, range));
+  return element(
+    "nav.controls",
+    { "aria-label": "Pages" },
+    turn("Previous", page - 1),
+    turn("Next", page + 1),
+    element("span", { id: "range" }, range),
+  );
 }
 
 export const none = (noun, otherwise) => (current().q ? `No ${noun} matches.` : otherwise);
@@ -48,7 +77,10 @@ export const none = (noun, otherwise) => (current().q ? `No ${noun} matches.` : 
 export const cardBody = (card) => [
   meter("Memory", card.memory),
   meter("Cores", card.cores),
-  element("span.devices", card.devices.map(([state, use, found]) => element(`i.device.${state}.${use}${found ? ".marked" : ""}`))),
+  element(
+    "span.devices",
+    card.devices.map(([state, use, found]) => element(`i.device.${state}.${use}${found ? ".marked" : ""}`)),
+  ),
   card.message && element(`span.fault.${card.label}`, sentence(card.message)),
   card.cordoned && element("span.fault.unknown", "The card is cordoned."),
 ];
@@ -71,17 +103,39 @@ export const waitingRow = (group) =>
     element(
       "span.title",
       element("b", group.gang ? [element("span.badge", "gang"), " ", group.gang] : podLink(group.pods[0])),
-      element("span.muted.aside", [group.priority && `priority ${number(group.priority)}`, group.age].filter(Boolean).join(" · ")),
+      element(
+        "span.muted.aside",
+        [group.priority && `priority ${number(group.priority)}`, group.age].filter(Boolean).join(" · "),
+      ),
     ),
     element("p", group.message),
     group.nominated && element("p", "Room is being made on ", nodeLink(group.nominated), "."),
-    group.gang && element("p.muted", `${group.size}: `, joined(group.pods.map(podLink)), group.unnamed && ` and ${number(group.unnamed)} more`),
+    group.gang &&
+      element(
+        "p.muted",
+        `${group.size}: `,
+        joined(group.pods.map(podLink)),
+        group.unnamed && ` and ${number(group.unnamed)} more`,
+      ),
   );
 
 export const eventRow = (entry) =>
   element(
     "li",
     key(entry.pod ?? `${entry.card} ${entry.message}`),
-    element("span.title", element("b", entry.pod ? podLink(entry.pod) : cardLink(entry.node, entry.card, `${entry.node} ${shortened(entry.card)}`)), element(`span.badge.${entry.label}`, marked(entry.label, entry.label))),
-    element("p", time(entry.time), " ", sentence(shortened(entry.message)), entry.times > 1 && ` (${number(entry.times)} times)`),
+    element(
+      "span.title",
+      element(
+        "b",
+        entry.pod ? podLink(entry.pod) : cardLink(entry.node, entry.card, `${entry.node} ${shortened(entry.card)}`),
+      ),
+      element(`span.badge.${entry.label}`, marked(entry.label, entry.label)),
+    ),
+    element(
+      "p",
+      time(entry.time),
+      " ",
+      sentence(shortened(entry.message)),
+      entry.times > 1 && ` (${number(entry.times)} times)`,
+    ),
   );
