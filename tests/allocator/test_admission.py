@@ -244,3 +244,8 @@ def test_a_copied_assignment_is_dropped():
 )
 def test_a_pod_that_is_too_large_to_schedule_is_refused(spec, words):
     assert f"the pod has {words}" in str(refusal(pod("p", gpu=1, spec=spec)))
+
+
+@pytest.mark.parametrize("key", ["nvidia.com/use-gputype", "nvidia.com/nouse-gpuuuid"])
+def test_so_is_one_with_an_endless_list(key):
+    assert refusal(pod("p", gpu=1, annotations={key: "x," * 2000})).reason == "too_large"

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from gpubus.kube.objects import LabelSelector, Pod, Requirement
+from gpubus.pods.preferences import AVOID_TYPE, USE_TYPE
 from gpubus.pods.resource_names import RefusedError
 
 MAX_POD_BYTES = 2**20
@@ -12,6 +13,7 @@ _MAX_POD_TERMS = 32
 _MAX_REQUIREMENTS = 1024
 _MAX_VALUES = 20_000
 _MAX_VOLUMES = 512
+_MAX_MODEL_CHARACTERS = 512
 
 
 def check_size(pod: Pod) -> None:
@@ -28,6 +30,11 @@ def _sizes(pod: Pod) -> Iterator[tuple[str, int, int]]:
     yield "tolerations", len(spec.tolerations), _MAX_REQUIREMENTS
     resources = sum(len(one.resources.limits) + len(one.resources.requests) for one in containers)
     yield "requests and limits", resources, _MAX_RESOURCES
+    annotations = pod.metadata.annotations
+    models = sum(len(annotations.get(key, "")) for key in (USE_TYPE, AVOID_TYPE))
+    yield "characters in its lists of models", models, _MAX_MODEL_CHARACTERS
+    uuids = sum(text.count(",") + 1 for key, text in annotations.items() if key.endswith("uuid"))
+    yield "UUIDs in its lists", uuids, _MAX_REQUIREMENTS
     yield "ports", sum(len(one.ports) for one in containers), _MAX_VALUES
     nodes, selectors = spec.affinity.node_affinity, list[LabelSelector | None]()
     selectors += (one.label_selector for one in spec.topology_spread_constraints)
