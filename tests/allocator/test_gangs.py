@@ -7,7 +7,7 @@ from gpubus_allocator.ledger.gangs import Declaration
 from gpubus_allocator.scheduling.gangs import PARTLY_BOUND_SECONDS
 from gpubus_allocator.scheduling.reservations import CONFIRMATION_SECONDS, REPLACEMENT_SECONDS
 from gpubus_allocator.scheduling.writes import Failure
-from tests.allocator.builders import card, make_ledger, node, plan, pod, statuses
+from tests.allocator.builders import card, make_ledger, node, plan, pod, quota, set_quota, statuses
 from tests.allocator.story import EXTENDED, PATIENCE_SECONDS, Story, member, owned, ranked
 
 LWS = "leaderworkerset.sigs.k8s.io"
@@ -135,6 +135,15 @@ def test_two_gangs_do_not_deadlock():
     ]
     bound = [name for one in interleaved for name in story.create(one)]
     assert sorted(bound) == names(3, "a")
+    assert sorted(story.end(*bound)) == names(3, "b")
+
+
+def test_two_gangs_do_not_each_get_half_of_a_quota():
+    story = Story(node("n", card(count=8)))
+    set_quota(story.ledger, quota(mib=4 * 24000))
+    pairs = zip(gang(3, "a", gpu=1), gang(3, "b", gpu=1), strict=True)
+    bound = story.create(*(one for pair in pairs for one in pair))
+    assert (sorted(bound), story.why("b0").reason) == (names(3, "a"), "quota_exceeded")
     assert sorted(story.end(*bound)) == names(3, "b")
 
 

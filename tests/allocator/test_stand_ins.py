@@ -38,7 +38,7 @@ def site(site):
     return site
 
 
-def holders_become(site, count):
+def stand_ins_become(site, count):
     wait_until(lambda: len(stand_ins(site.cluster, "card")) == count)
     return stand_ins(site.cluster, "card")
 
@@ -46,12 +46,12 @@ def holders_become(site, count):
 def test_stand_ins_follow_the_shares(site):
     cluster = site.cluster
     site.create(pod("a", mib=14000), pod("b", mib=5000))
-    (holder,) = holders_become(site, 1)
+    (holder,) = stand_ins_become(site, 1)
     assert (holder["spec"]["nodeName"], requests(holder)) == ("n", {GPU: "1"})
     assert "gpubus.dev/devices" not in holder["metadata"]["annotations"]
 
     site.create(pod("c", mib=14000))
-    holders_become(site, 2)
+    stand_ins_become(site, 2)
     rules = {"nodeSelector": {"pool": "a"}, "tolerations": [{"key": "t", "operator": "Exists"}]}
     site.create(*(pod(f"w{n}", mib=12000, resources={"cpu": 2}, spec=rules) for n in range(4)))
 
@@ -70,39 +70,39 @@ def test_stand_ins_follow_the_shares(site):
     site.allocator.stop()
     cluster.delete("Pod", holder["metadata"]["name"], NAMESPACE)
     site.allocator.start()
-    holders_become(site, 2)
+    stand_ins_become(site, 2)
     assert {one["metadata"]["uid"] for one in wait_until(asked)} == kept
 
     for name in ("w0", "w1", "w2", "w3"):
         cluster.delete("Pod", name)
     wait_until(lambda: not stand_ins(cluster, "room"))
     cluster.delete("PodTemplate", "gpubus-stand-in", NAMESPACE)
-    holders_become(site, 0)
+    stand_ins_become(site, 0)
 
 
-def test_a_holder_gives_way_to_a_whole_card_pod_and_to_a_drain(site):
+def test_a_stand_in_gives_way_to_a_whole_card_pod_and_to_a_drain(site):
     cluster = site.cluster
     site.create(pod("a", mib=14000), pod("b", mib=14000))
-    holders_become(site, 2)
+    stand_ins_become(site, 2)
     site.create(pod("whole", gpu=1))
     site.waits("whole")
-    holders_at_binding = []
+    stand_ins_at_binding = []
 
     def judge(_):
-        holders_at_binding.append(len(stand_ins(cluster, "card")))
+        stand_ins_at_binding.append(len(stand_ins(cluster, "card")))
         return True
 
     with site.binding_gate(judge):
         cluster.delete("Pod", "a")
         site.placed("whole")
-    assert holders_at_binding == [1]
+    assert stand_ins_at_binding == [1]
 
     # Without --force, which a pod that has no controller would need.
     only_ours = "--pod-selector=gpubus.dev/stand-in"
     chart.run("kubectl", "drain", "n", only_ours, "--timeout=60s", kubeconfig=cluster.kubeconfig)
     assert not stand_ins(cluster, "card")
     cluster.patch("Node", "n", {"spec": {"unschedulable": False}})
-    holders_become(site, 1)
+    stand_ins_become(site, 1)
 
 
 def test_only_pods_that_a_new_node_would_let_in_are_unschedulable(site):

@@ -34,13 +34,13 @@ async def explain(options: ExplainSettings) -> None:
             click.echo(wrapped(clause, "    ", first="  - "))
     elif not explanation.devices:
         click.echo(wrapped(f"It is {pod.message}."))
-    for held in explanation.devices:
-        device = held.device
+    for given in explanation.devices:
+        device = given.device
         memory = f"{device.memory_mib} MiB" if device.memory_mib else "all the memory"
         cores = f" and {device.cores}% of the cores" if device.cores else ""
-        click.echo(f"  {printable(device.device)}  {coloured(held.state)}")
-        click.echo(wrapped(f"{memory}{cores} for container {held.container}", "    "))
-        if held.state != "healthy":
-            click.echo(wrapped(held.message, "    "))
+        click.echo(f"  {printable(device.device)}  {coloured(given.state)}")
+        click.echo(wrapped(f"{memory}{cores} for container {given.container}", "    "))
+        if given.state != "healthy":
+            click.echo(wrapped(given.message, "    "))
     if explanation.advice:
         click.echo(wrapped(explanation.advice))

@@ -85,15 +85,15 @@ class LedgerMetrics(Collector):
                 sums[0] += card.total_mib * MIB
                 sums[2] += card.cores
                 models[card.gpu.uuid] = card.gpu.model
-            held: Tally[tuple[str, str]] = Tally()
+            booked_here: Tally[tuple[str, str]] = Tally()
             for gpu, booked in booked_cards(node, list(node.bookings.values())):
-                held[booked.pod, gpu] += booked.memory_mib * MIB
+                booked_here[booked.pod, gpu] += booked.memory_mib * MIB
                 if gpu in by_gpu:
                     by_gpu[gpu][1] += booked.memory_mib * MIB
                     by_gpu[gpu][3] += booked.cores
             for gpu, sums in by_gpu.items():
                 for family, value in zip(families, sums, strict=True):
                     family.add_metric([node.name, gpu, models[gpu]], value)
-            for (pod, gpu), memory_bytes in held.items():
+            for (pod, gpu), memory_bytes in booked_here.items():
                 by_pod.add_metric([*pod.split("/"), node.name, gpu], memory_bytes)
         yield from (*families, by_pod)

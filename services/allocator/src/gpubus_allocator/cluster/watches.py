@@ -96,7 +96,7 @@ class ClusterWatches:
         if node is None:
             self._stand_ins.machines.remember(name)
         self._ledger.set_facts(name, facts_of_node(node) if node else None)
-        self._stand_ins.holders.review(name)
+        self._stand_ins.on_cards.review(name)
         if node:
             self._on_node(node)
 

@@ -15,7 +15,7 @@ from gpubus.pods.requests import Request
 from gpubus.pods.resource_names import RefusedError, ResourceNames
 from gpubus_allocator.ledger.gangs import Gang, read_gang
 from gpubus_allocator.ledger.pod_rules import PodRules, read_rules
-from gpubus_allocator.ledger.quota_charge import Held, read_held
+from gpubus_allocator.ledger.quota_charge import Given, read_given
 from gpubus_allocator.ledger.volumes import PodVolumes, read_volumes
 
 # Lower goes first: higher priority, then age, then order of arrival.
@@ -57,7 +57,7 @@ class Booking(Struct, frozen=True, kw_only=True, gc=False):
     pod: PodFacts
     node: str
     uses: dict[str, CardUse]  # by card UUID
-    held: tuple[Held, ...] = ()  # for quotas
+    given: tuple[Given, ...] = ()  # for quotas
     terminating: bool = False
     unreadable: str | None = None  # why we cannot tell which devices it has
 
@@ -159,7 +159,7 @@ def _booking(
         pod=facts,
         node=node,
         uses=card_uses(pod, devices) if devices else {},
-        held=read_held(names, pod, devices) if devices else (),
+        given=read_given(names, pod, devices) if devices else (),
         terminating=pod.metadata.deletion_timestamp is not None,
         unreadable=unreadable,
     )

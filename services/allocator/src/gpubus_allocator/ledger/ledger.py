@@ -284,7 +284,7 @@ class Ledger:
         openings.note_pod(pod)
         for claim in pod.volumes.claims:
             openings.note_claim(claim)
-        if booking.held and self.quotas.limited(pod.scope.namespace):
+        if booking.given and self.quotas.limited(pod.scope.namespace):
             openings.namespaces.add(pod.scope.namespace)
         self._drop_if_empty(node)
 

@@ -30,7 +30,7 @@ class Measure(NamedTuple):
         return self.resource == names.memory or self.resource.endswith("-memory")
 
 
-class Held(NamedTuple):
+class Given(NamedTuple):
     """One container's devices, in the order of its asks."""
 
     role: Role
@@ -108,28 +108,28 @@ def asked_charge(per_card: Iterable[tuple[Ask, Amounts]]) -> Amounts:
     )
 
 
-def read_held(names: ResourceNames, pod: Pod, devices: ContainerDevices) -> tuple[Held, ...]:
-    held = []
+def read_given(names: ResourceNames, pod: Pod, devices: ContainerDevices) -> tuple[Given, ...]:
+    containers = []
     for container, role in roles(pod):
         if given := devices.get(container.name):
             try:
                 asks = read_container(container, role, names)[0]
             except RefusedError:  # Another scheduler placed it, by other rules.
                 asks = ()
-            held.append(Held(role, asks, given))
-    return tuple(held)
+            containers.append(Given(role, asks, given))
+    return tuple(containers)
 
 
 def booked_charge(
     names: ResourceNames,
     measures: tuple[Measure, ...],
-    held: Iterable[Held],
+    containers: Iterable[Given],
     cards: Iterable[CardState],
 ) -> Amounts:
     """`cards` are those of the pod's node."""
     kinds = {card.uuid: card.kind for card in cards}
 
-    def charges(one: Held) -> Iterator[Amounts]:
+    def charges(one: Given) -> Iterator[Amounts]:
         asks = (ask for ask in one.asks for _ in range(ask.count))
         for device, ask in zip(one.devices, chain(asks, repeat(None)), strict=False):
             kind = kinds.get(owner_uuid(device.device))
@@ -137,7 +137,7 @@ def booked_charge(
             served = ask or Ask(container="", role=one.role, resource=resource, count=1)
             yield card_charge(names, measures, served, kind, device.memory_mib, device.cores)
 
-    return _peak((one.role, list(charges(one))) for one in held)
+    return _peak((one.role, list(charges(one))) for one in containers)
 
 
 def _peak(containers: Iterable[tuple[Role, list[Amounts]]]) -> Amounts:

@@ -81,11 +81,11 @@ class Quotas:
     def charge(self, booking: Booking, node: NodeState, sign: int) -> None:
         scope = booking.pod.scope
         quotas = self._quotas.get(scope.namespace)
-        if not (quotas and booking.held) or scope.namespace in self._uncounted:
+        if not (quotas and booking.given) or scope.namespace in self._uncounted:
             return
         for quota in quotas.values():
             if _covers(quota.source, scope):
-                charge = booked_charge(self._names, quota.measures, booking.held, node.cards)
+                charge = booked_charge(self._names, quota.measures, booking.given, node.cards)
                 for index, amount in enumerate(charge):
                     quota.used[index] += sign * amount
 

@@ -197,6 +197,8 @@ class SchedulerLoop:
                 try:
                     if refused and action.reason == "Preempted":
                         return
+                    if not self.may_decide():  # A paused leader wakes with its tasks still running.
+                        raise WriteError("no longer deciding", Failure.WITHDRAWN)
                     await self.store.evict(pod, dry_run=dry_run)
                 except WriteError as error:
                     log.warning("eviction refused", pod=pod.key, cause=str(error))

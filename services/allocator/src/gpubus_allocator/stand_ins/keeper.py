@@ -19,7 +19,7 @@ from gpubus_allocator.scheduling.actions import Assign
 from gpubus_allocator.scheduling.loop import SchedulerLoop, WriteError
 from gpubus_allocator.scheduling.writes import Failure
 from gpubus_allocator.stand_ins import manifests
-from gpubus_allocator.stand_ins.holders import Holders
+from gpubus_allocator.stand_ins.card_stand_ins import CardStandIns
 from gpubus_allocator.stand_ins.machines import Machines
 from gpubus_allocator.stand_ins.manifests import TEMPLATE, PodTemplate
 from gpubus_allocator.stand_ins.needs import Need
@@ -45,7 +45,7 @@ class StandIns:
         self._kube, self._loop, self._namespace = kube, loop, namespace
         self._ledger = ledger = loop.scheduler.ledger
         self.machines = Machines(ledger)
-        self.holders = Holders(ledger)
+        self.on_cards = CardStandIns(ledger)
         self._store = StandInStore(kube, namespace)
         self._pending: set[str] = set()  # names: seen, or sent and perhaps created
         self._needs: dict[str, Need] = {}  # by name
@@ -60,30 +60,30 @@ class StandIns:
             self._loop.observe(pod)
         elif node:
             self._store.observe(pod)
-            self.holders.note(node, pod.metadata.name)
+            self.on_cards.note(node, pod.metadata.name)
         else:
             self._store.observe(pod)
             self._pending.add(pod.metadata.name)
-        self.holders.review(node)
+        self.on_cards.review(node)
 
     def forget(self, uid: str) -> None:
         if uid not in self._store.names:
             if booking := self._ledger.bookings.get(uid):
-                self.holders.review(booking.node)
+                self.on_cards.review(booking.node)
             self._loop.forget(uid)
         elif pod := self._store.forget(uid):
             self._pending.discard(pod.metadata.name)
-            self.holders.discard(pod.spec.node_name, pod.metadata.name)
-            self.holders.review(pod.spec.node_name)
+            self.on_cards.discard(pod.spec.node_name, pod.metadata.name)
+            self.on_cards.review(pod.spec.node_name)
 
     async def make_way(self, write: Assign) -> None:
-        """Kubelet would reject a pod whose token a holder still has. No other Binding waits."""
+        """Kubelet would reject a pod whose token a stand-in still has. No other Binding waits."""
         if self._pending:  # Until it has gone, an autoscaler counts the pod's CPU twice.
             self._placing.set()
-        if write.pod.spec.node_name or not self.holders.are_in_the_way(write.node):
+        if write.pod.spec.node_name or not self.on_cards.are_in_the_way(write.node):
             return
         try:
-            await self._delete_holders(write.node)
+            await self._delete_card_stand_ins(write.node)
         except ApiError as error:
             raise WriteError(f"a stand-in is in its way: {error}", Failure.REFUSED) from error
 
@@ -98,7 +98,7 @@ class StandIns:
 
     def _set_template(self, template: PodTemplate | None) -> None:
         self._template = template
-        self.holders.review_all()
+        self.on_cards.review_all()
 
     def _drop_template(self, uid: str) -> None:
         if self._template and self._template.metadata.uid == uid:
@@ -116,7 +116,7 @@ class StandIns:
             if not (synced.is_set() and self._loop.may_decide()):
                 continue
             self._store.end_pauses(time.monotonic())
-            nodes = self.holders.due()
+            nodes = self.on_cards.due()
             search = ShortageSearch(self._loop.scheduler, self.machines)
             shortage, seconds = await _in_slices(search.run())
             tell(shortage.beyond_quota)
@@ -131,36 +131,40 @@ class StandIns:
         for node in nodes:
             yield
             if self._surplus(node) or self._missing(node):
-                writer.put((node,), partial(self._set_holders, node))
+                writer.put((node,), partial(self._set_card_stand_ins, node))
         for name in self._needs:
             if not (self._store.is_marked(name) or self._store.is_paused(name)):
                 writer.put(name, partial(self._add_pending, name))
 
     def _surplus(self, node: str) -> list[str]:
-        present = self.holders.on(node)
-        wanted = self.holders.wanted(node) if present and self._template else ()
+        present = self.on_cards.on(node)
+        wanted = self.on_cards.wanted(node) if present and self._template else ()
         return [name for name in present if name not in wanted or self._store.has_ended(name)]
 
     def _missing(self, node: str) -> list[str]:
-        wanted = self.holders.wanted(node) if self._template and self.holders.may_add(node) else ()
+        wanted = (
+            self.on_cards.wanted(node) if self._template and self.on_cards.may_add(node) else ()
+        )
         return [
             one for one in wanted if not (one in self._store.seen or self._store.is_paused(one))
         ]
 
-    async def _delete_holders(self, node: str) -> None:
+    async def _delete_card_stand_ins(self, node: str) -> None:
         async with self._locks.setdefault(node, asyncio.Lock()):  # after one that is being made
             for name in self._surplus(node):
                 await self._store.delete(name)
-                self.holders.discard(node, name)
+                self.on_cards.discard(node, name)
 
-    async def _set_holders(self, node: str) -> None:
-        await self._delete_holders(node)
+    async def _set_card_stand_ins(self, node: str) -> None:
+        await self._delete_card_stand_ins(node)
         for name in sorted(self._missing(node)):
             async with self._locks.setdefault(node, asyncio.Lock()):
                 if self._template and name in self._missing(node):
-                    self.holders.note(node, name)
+                    self.on_cards.note(node, name)
                     gpu = self._ledger.names.gpu
-                    await self._store.create(manifests.holder(self._template, name, node, gpu))
+                    await self._store.create(
+                        manifests.card_stand_in(self._template, name, node, gpu)
+                    )
 
     async def _delete_pending(self) -> None:
         async def work() -> None:

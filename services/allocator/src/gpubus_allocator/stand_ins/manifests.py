@@ -12,7 +12,7 @@ from gpubus_allocator.admission.refusals import OPT_OUT_LABEL
 from gpubus_allocator.stand_ins.needs import Need
 
 TEMPLATE = "gpubus-stand-in"
-HOLDER, PENDING = "card", "room"  # values of STAND_IN_LABEL
+ON_CARD, PENDING = "card", "room"  # values of STAND_IN_LABEL
 
 _NO_SCHEDULER = "gpubus-stand-in"
 _APART_LABEL = "gpubus.dev/stand-in-group"
@@ -31,9 +31,9 @@ def is_stand_in(pod: Pod, namespace: str) -> bool:
     return own.namespace == namespace and STAND_IN_LABEL in own.labels
 
 
-def holder_names(node: str, count: int) -> set[str]:
-    """A holder names no card, so shares can come and go without a write."""
-    return {f"gpubus-{HOLDER}-{_digest(node)}-{number}" for number in range(count)}
+def card_stand_in_names(node: str, count: int) -> set[str]:
+    """A stand-in names no card, so shares can come and go without a write."""
+    return {f"gpubus-{ON_CARD}-{_digest(node)}-{number}" for number in range(count)}
 
 
 def pending_names(needs: Counter[Need]) -> dict[str, Need]:
@@ -46,8 +46,8 @@ def pending_names(needs: Counter[Need]) -> dict[str, Need]:
     }
 
 
-def holder(template: PodTemplate, name: str, node: str, gpu_resource: str) -> Manifest:
-    pod = _from_template(template, name, HOLDER, {gpu_resource: "1"})
+def card_stand_in(template: PodTemplate, name: str, node: str, gpu_resource: str) -> Manifest:
+    pod = _from_template(template, name, ON_CARD, {gpu_resource: "1"})
     pod["spec"] |= {"nodeName": node, "tolerations": [{"operator": "Exists"}]}
     return pod
 

@@ -32,7 +32,7 @@ class QuotaForecast:
         measures = tuple(limit.measure for limit in limits)
         left = (one.left - self.promised[line] for one, line in zip(limits, lines, strict=True))
         if machine and (booking := NewNode(machine, names).fit(candidate)):
-            charge = booked_charge(names, measures, booking.held, machine.cards)
+            charge = booked_charge(names, measures, booking.given, machine.cards)
         elif self._must_wait_for_first_node(candidate, measures):
             return False
         else:  # what holds on any card

@@ -20,7 +20,7 @@ from gpubus_health.fleet_health.clashes import (
     step_from_any_node,
     uuid_clash,
 )
-from gpubus_health.fleet_health.node import NodeState
+from gpubus_health.fleet_health.node import NodeState, by_gpu
 from gpubus_health.fleet_health.records import Records, replaces, unreadable
 from gpubus_health.gpu_state import GpuState, UnknownCause
 from gpubus_health.policy import Policy
@@ -59,9 +59,9 @@ class FleetHealth:
     def restore_summary(self, summary: NodeHealth, devices: Groups | None) -> None:
         """Give the `devices` as last published if they may lag behind the summary."""
         node = self._node(summary.node)
-        node.published = _by_gpu(summary.groups)
+        node.published = by_gpu(summary.groups)
         if devices is not None:
-            node.half_published = dict.fromkeys(node.published, ()) | _by_gpu(devices)
+            node.half_published = dict.fromkeys(node.published, ()) | by_gpu(devices)
         if any(group.state == "healthy" for group in (*summary.groups, *(devices or ()))):
             self._inherited.add(summary.node)
         for group in summary.groups:  # A clash is taken to last until it is seen to have ended.
@@ -396,10 +396,3 @@ class FleetHealth:
             if not groups:
                 del node.published[record.gpu]
         self._batch.notices += ((name, record, group) for group in notices)
-
-
-def _by_gpu(groups: Groups) -> dict[str, Groups]:
-    by_gpu: dict[str, Groups] = {}
-    for group in groups:
-        by_gpu[group.gpu] = (*by_gpu.get(group.gpu, ()), group)
-    return by_gpu

@@ -3,9 +3,7 @@
 from dataclasses import dataclass, field
 from datetime import datetime
 
-from gpubus_health.fleet_health.clashes import (
-    Session,
-)
+from gpubus_health.fleet_health.clashes import Session
 from gpubus_health.gpu_state import GpuState
 from gpubus_health.verdicts import Groups
 
@@ -44,3 +42,10 @@ class NodeState:
         if groups:
             return all(g.reason == "agent_silent" and g.time < time for g in groups)
         return not self.gpus and self.silent_since is not None and self.silent_since < time
+
+
+def by_gpu(groups: Groups) -> dict[str, Groups]:
+    found: dict[str, Groups] = {}
+    for group in groups:
+        found[group.gpu] = (*found.get(group.gpu, ()), group)
+    return found

@@ -1,15 +1,15 @@
-"""Which holders each node should have, and which it may have. No I/O."""
+"""Which stand-ins for shared cards each node should have, and which it may have. No I/O."""
 
 from gpubus_allocator.ledger.ledger import Ledger
 from gpubus_allocator.ledger.node import NodeState
 from gpubus_allocator.ledger.tokens import stand_ins_wanted
-from gpubus_allocator.stand_ins.manifests import holder_names
+from gpubus_allocator.stand_ins.manifests import card_stand_in_names
 
 _NODES_SWEPT = 50
 
 
-class Holders:
-    """A holder is a stand-in that requests the token of a card which carries shares."""
+class CardStandIns:
+    """A card stand-in requests the token of a card which carries shares."""
 
     def __init__(self, ledger: Ledger) -> None:
         self._changed: set[str] = set()  # nodes
@@ -49,10 +49,10 @@ class Holders:
         if node.inventory is None:  # Nothing is known against those that it has.
             return set(self.on(name)) if any(b.uses for b in node.bookings.values()) else set()
         count = stand_ins_wanted(node, self._ledger.names)
-        return holder_names(name, count and min(count, self._room(node)))
+        return card_stand_in_names(name, count and min(count, self._room(node)))
 
     def may_add(self, name: str) -> bool:
-        """A holder that came back after each eviction would keep a drain from ending."""
+        """A stand-in that came back after each eviction would keep a drain from ending."""
         node = self._ledger.nodes.get(name)
         return bool(node and node.facts and node.inventory and not node.facts.cordoned)
 
