@@ -14,6 +14,8 @@ BENCHMARKS = {
     "condition": "Xid to Node condition",
     "footprint": "5,000 nodes and 100,000 pods",
     "commands": "The command line",
+    "telemetry": "Faults beside the reports of use of 5,000 nodes",
+    "metering": "The agent measuring 80 pods on eight cards (needs root)",
     "pod_start": "40 pods on a real kubelet (needs root)",
 }
 

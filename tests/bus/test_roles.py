@@ -13,6 +13,7 @@ from gpubus.base.settings import BusSettings
 from gpubus.bus.connection import Bus, connect
 from gpubus.bus.fleet_view import FleetView
 from gpubus.bus.stream_writer import StreamWriter
+from gpubus.bus.usage import read_usage
 from gpubus.protocol import subjects as s
 from gpubus.protocol.health import NodeHealth
 from gpubus.protocol.messages import decode
@@ -28,6 +29,8 @@ SENDERS = {
     s.EVENTS("n"): {"agent"},
     s.HELLO("n"): {"agent"},
     s.HEARTBEAT("n"): {"agent"},
+    s.USAGE("n"): {"agent"},
+    s.USAGE_CALL(): PEOPLE,
     s.HEALTH("n", "g", "d"): {"health"},
     s.CONFIRMATIONS(): {"health"},
     s.DISK_FULL(): {"health"},
@@ -64,6 +67,7 @@ HEARERS = {
     s.HEALTH(): {"health", "subscriber"} | PEOPLE,
     s.CONFIRMATIONS(): {"subscriber"} | PEOPLE,
     s.INVENTORY(): PEOPLE,
+    s.USAGE(): PEOPLE,
     s.EVENTS(): {"health"} | PEOPLE,
     s.ALLOCATIONS(): PEOPLE,
     s.RECORDS(): {"health"},
@@ -95,6 +99,19 @@ async def test_who_may_send_and_hear_what(secure):
                     roles.add(role)
     assert senders == SENDERS
     assert hearers == HEARERS
+
+
+async def test_a_viewers_call_for_use_crosses_accounts(secure):
+    async with (
+        connect(secure.settings("agent"), "agent") as agent,
+        connect(secure.settings("viewer"), "viewer") as viewer,
+    ):
+
+        async def answer(_):
+            await agent.client.publish(s.USAGE("n"), b'{"node": "n"}')
+
+        await agent.client.subscribe(s.USAGE_CALL(), cb=answer)
+        await eventually(lambda: read_usage(viewer, ["n"]))
 
 
 async def test_a_subscriber_cannot_make_jetstream_write_for_it(secure):

@@ -100,6 +100,11 @@ def test_claims_for_cards_and_mig_instances(dra):
     dra.await_event(skipped, "DRA")
     assert "nodeName" not in dra.current(skipped)["spec"]
 
+    def booked_gpus():
+        return {row["name"]: row["booked_gpus"] for row in dra.gpubus.json("top")["rows"]}
+
+    wait_until(lambda: booked_gpus().items() >= {"default/one": 1, "default/sharer-0": 0.5}.items())
+
     before = uuids(dra.cluster), dra.spec()
     prepared = [call_agent(dra, "NodePrepareResources", "migs") for _ in range(2)]
     assert prepared[0] == prepared[1]

@@ -1,6 +1,7 @@
 """The chart's PromQL, evaluated by Prometheus's own promtool."""
 
 import os
+import re
 import shutil
 import subprocess
 
@@ -112,6 +113,6 @@ def test_dcgm_figures_reach_each_pod_of_a_card(tmp_path):
 
 
 def test_the_dashboards_queries_are_valid(tmp_path):
-    queries = [one["expr"].replace("$__rate_interval", "5m") for one in monitoring.panel_queries()]
+    queries = [re.sub(r"\$__\w+", "5m", one["expr"]) for one in monitoring.panel_queries()]
     rules = [{"record": f"panel_{number}", "expr": query} for number, query in enumerate(queries)]
     promtool(tmp_path, "check", {"groups": [{"name": "panels", "rules": rules}]})

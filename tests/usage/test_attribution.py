@@ -82,8 +82,10 @@ def test_cgroups_of_no_known_container():
 
 def test_a_tenant_cannot_pass_for_another_by_naming_a_cgroup():
     owners = Owners([pod(), pod("other", OTHER_UID, app=OTHER_ID)])
-    forged = f"0::/kubepods/pod{UID}/{ID}/pod{OTHER_UID}/{OTHER_ID}\n"
-    assert owners.of_cgroups(forged) == Owner(UID, "app", ID)
+    forged = f"pod{OTHER_UID}/{OTHER_ID}\n"
+    assert owners.of_cgroups(f"0::/kubepods/pod{UID}/{ID}/{forged}") == Owner(UID, "app", ID)
+    assert owners.of_cgroups(f"0::/k8s.io/{ID}/{forged}") == Owner(UID, "app", ID)
+    assert owners.of_cgroups(f"0::/kubepods/pod{UID}/{'c' * 64}/{forged}") == Owner(UID)
 
 
 def test_processes_add_up_and_having_none_is_zero():

@@ -138,6 +138,8 @@ def _caveats(reports: list[NodeUsage], silent: list[str]) -> Iterator[str]:
         yield f"The load on {counted(simulated, 'node')} is simulated."
     if silent:
         yield f"Left out, since no agent answered: {_some(silent)}"
+    if unknown := [one.node for one in reports if not (one.knows_pods or one.problems)]:
+        yield f"No pods are known where the agent serves no kubelet: {_some(unknown)}"
     problems = Counter(problem for report in reports for problem in report.problems)
     for problem, _ in problems.most_common(10):
         yield f"On {_some([one.node for one in reports if problem in one.problems])}: {problem}"

@@ -27,12 +27,14 @@ class GpuSeconds(Struct):
 class History:
     """Times are on the monotonic clock. Another thread may read while one records."""
 
-    def __init__(self, period_seconds: float, stale_seconds: float) -> None:
+    def __init__(self, period_seconds: float, stale_seconds: float, averaged: bool = True) -> None:
         self.by_namespace: dict[str, GpuSeconds] = {}
         self._window_seconds = period_seconds * _AVERAGED_MEASUREMENTS
         self._stale_seconds = stale_seconds
         self._latest: tuple[float, NodeUsage] | None = None
-        self._cores: deque[tuple[float, dict[_Key, float]]] = deque(maxlen=_AVERAGED_MEASUREMENTS)
+        self._cores: deque[tuple[float, dict[_Key, float]]] = deque(
+            maxlen=_AVERAGED_MEASUREMENTS if averaged else 1
+        )
 
     def record(self, usage: NodeUsage, now: float) -> None:
         self._count(usage, now - self._latest[0] if self._latest else 0, now)

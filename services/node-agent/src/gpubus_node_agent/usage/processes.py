@@ -9,10 +9,9 @@ from pathlib import Path
 from msgspec import Struct
 
 from gpubus.kube.objects import Pod
+from gpubus_node_agent.driver.cgroups import pod_uids
 
 _CONTAINER_ID = re.compile(r"[0-9a-f]{64}")
-# systemd writes a UID's dashes as underscores.
-_POD_UID = re.compile(r"pod([0-9a-f]{8}(?:[-_][0-9a-f]{4}){3}[-_][0-9a-f]{12})")
 
 
 class Owner(Struct, frozen=True, gc=False):
@@ -44,16 +43,13 @@ class Owners:
         return None if cgroups is None else self.of_cgroups(cgroups)
 
     def of_cgroups(self, text: str) -> Owner:
-        # The outermost pod counts: a tenant that may make cgroups can give them any name.
-        for line in text.splitlines():
-            for match in _POD_UID.finditer(line):
-                if (uid := match[1].replace("_", "-")) in self._uids:
-                    container_id = _CONTAINER_ID.search(line, match.end())
-                    owner = self._by_id.get(container_id[0]) if container_id else None
-                    return owner if owner and owner.pod_uid == uid else Owner(uid)
-        # Without `cgroupsPerQOS`, and for a static pod, the path has no UID that the API knows.
+        # The outermost names count: a tenant that may make cgroups can give them any name.
         known = (self._by_id.get(found) for found in _CONTAINER_ID.findall(text))
-        return next(filter(None, known), Owner())
+        container = next(filter(None, known), Owner())
+        outside = text.partition(container.container_id)[0] if container.container_id else text
+        # Without `cgroupsPerQOS`, and for a static pod, the path has no UID that the API knows.
+        uid = next((uid for uid in pod_uids(outside) if uid in self._uids), container.pod_uid)
+        return container if uid == container.pod_uid else Owner(uid)
 
 
 def command_of(pid: int) -> str:

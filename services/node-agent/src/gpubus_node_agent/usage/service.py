@@ -38,7 +38,10 @@ class UsageService:
         self._scraped = scraped
         self._simulation_seconds = len(nodes) / _SIMULATED_NODES_PER_SECOND
         stale_seconds = settings.stale_seconds + 2 * self._simulation_seconds
-        self.histories = {node: History(settings.usage_seconds, stale_seconds) for node in nodes}
+        self.histories = {
+            node: History(settings.usage_seconds, stale_seconds, averaged=not self._simulated)
+            for node in nodes
+        }
         self._wanted: dict[Node, None] = {}
         self._spread_seconds = 0.0
         self._called = asyncio.Event()

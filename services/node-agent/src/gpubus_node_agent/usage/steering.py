@@ -63,6 +63,8 @@ class SteeredContainer:
                 self._guard = self._guard or PauseGuard(self._file.fileno(), offset, lease_seconds)
                 self._guard.renew()
             self._file.set_paused(self.controls, throttle == "paused")
+            if self._guard and not self._guard.holds:  # It ran out as it was being renewed.
+                self._release()
         except (OSError, UnusableFileError) as error:
             self._note(error)
             self.close()
