@@ -5,19 +5,14 @@ stand-in NVML and a usage file. On half the cards one pod has priority, and paus
 The figure covers the agent and its worker, but not the time that a real driver would take.
 """
 
-import tempfile
 import time
 from pathlib import Path
 
 from benchmarks.figures import judge, run, show
-from tests.delivery.driver import DEVICE_NODES
+from benchmarks.pod_start import on_a_node
 from tests.delivery.pods import gpu, share, simple
 from tests.delivery.running import Running, scrape
-from tests.delivery.site import Site
 from tests.rig import free_port, wait_until
-from tests.rig.cluster import Cluster
-from tests.rig.namespaces import Namespaces
-from tests.rig.node import Node
 from tests.standins.hami_core import create_usage_file
 from tests.standins.nvml_processes import OnGpu, set_processes
 
@@ -72,14 +67,7 @@ def measure(site, rounds):
 
 
 def main(rounds=3):
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        Cluster(folder) as cluster,
-        Namespaces(folder, "node-1") as namespaces,
-        Node(namespaces, cluster) as node,
-        Site(node, Path(folder)) as site,
-    ):
-        namespaces.add_devices(*DEVICE_NODES)
+    with on_a_node() as site:
         percent = show("agent and worker, scraped every 30 s", measure(site, rounds), "%", 2)
         judge("    % of a core", percent, at_most=1)
 

@@ -7,6 +7,7 @@ pods without devices are created on the node directly. The order alternates.
 
 import tempfile
 import time
+from contextlib import contextmanager
 from pathlib import Path
 
 from benchmarks.figures import alternating, judge, run, show
@@ -44,7 +45,8 @@ def measure(site, count, rounds):
     return seconds
 
 
-def main(pods=40, rounds=5):
+@contextmanager
+def on_a_node():
     with (
         tempfile.TemporaryDirectory() as folder,
         Cluster(folder) as cluster,
@@ -53,6 +55,11 @@ def main(pods=40, rounds=5):
         Site(node, Path(folder)) as site,
     ):
         namespaces.add_devices(*DEVICE_NODES)
+        yield site
+
+
+def main(pods=40, rounds=5):
+    with on_a_node() as site:
         seconds = measure(site, pods, rounds)
     without = show(f"{pods} pods without devices", seconds[False], "s", 1)
     judge(
