@@ -180,7 +180,8 @@ def test_many_preemptors_take_one_victim_each():
     story.create(*(pod(f"batch-{n}", gpu=1) for n in range(80)))
     story.create(*(ranked(f"urgent-{n}", 1, gpu=1) for n in range(50)))
     assert sorted(story.evicted) == sorted(f"batch-{n}" for n in range(30, 80))
-    assert len(story.end(*story.evicted)) == 50
+    assert [len(story.end(victim)) for victim in story.evicted] == [1] * 50
+    assert story.attempts == 80 + 2 * 50  # Nobody is tried again for another's victim.
 
 
 @pytest.mark.parametrize("entrance", [EXTENDED, {"nodeName": "n"}])

@@ -30,14 +30,17 @@ class Options(Struct, frozen=True):
 
 
 def decide_pod(
-    ledger: Ledger, candidate: Candidate, options: Options, budget: Budget
+    ledger: Ledger,
+    candidate: Candidate,
+    options: Options,
+    budget: Budget,
+    known_reason: Waiting | None = None,
 ) -> Room | Waiting:
-    """Raises `UnfinishedError`."""
+    """Raises `UnfinishedError`. Finding the reason for a wait can cost more than the search."""
     found = find_room(ledger, candidate, options, budget, "preempt")
     if isinstance(found, Room):
         return found
-    waiting = explain(ledger, candidate, budget)
-    return with_budget(waiting, found)
+    return known_reason or with_budget(explain(ledger, candidate, budget), found)
 
 
 def find_room(

@@ -128,6 +128,8 @@ class VictimSearch:
                 here = oldest_first(ledger, (uid for uid in victims if uid in node.bookings))
                 fewer = self._put_back(node, here, free) or []
                 victims = (self._with_gangs(fewer) or []) if self._evicting else fewer
+            if assignment := self._fits_without(node, victims):
+                return Room(assignment, tuple(victims))
             needed = self._put_back(node, free, victims) or []
             if assignment := self._fits_without(node, victims + needed):
                 leaving = tuple(uid for uid in room.leaving if uid in needed)

@@ -88,8 +88,10 @@ class Attempts:
         uid = candidate.uid
         lifted = self._lift(uid, [candidate])
         evicting = not _has(lifted, "preemption")
+        entry, options = self._states.entries[uid], Options(self._policies, evicting)
+        known_reason = entry.waiting if entry.nominated_node and not evicting else None
         try:
-            outcome = decide_pod(ledger, candidate, Options(self._policies, evicting), budget)
+            outcome = decide_pod(ledger, candidate, options, budget, known_reason)
         except UnfinishedError:
             self._restore(lifted)
             self.long_searches.charge(candidate, units := budget.used, now)

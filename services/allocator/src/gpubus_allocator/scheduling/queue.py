@@ -183,8 +183,13 @@ class WaitQueue:
     def _reserving(self, nodes: int) -> Iterator[PodClass]:
         """The classes for which room is reserved there. Their own reservations hide it."""
         for node in self._ledger.members.within(nodes if self._ledger.reservations else 0):
+            # On a full node, a pod whose card is still taken has nothing to gain from a try.
+            is_full = not node.has_mig and all(card.free_slots <= 0 for card in node.cards)
+            taken = {card.uuid for card in node.cards if is_full and card.free_slots < 0}
             for reservation in node.reservations.values():
-                if own := self._by_key.get(reservation.workload):
+                own = self._by_key.get(reservation.workload)
+                blocked = reservation.cause == "preemption" and taken & {*reservation.booking.uses}
+                if own and not blocked:
                     yield own
 
     def _unpark(self, own: PodClass) -> None:
