@@ -108,7 +108,9 @@ def test_thirty_mixed_pods_get_their_own_instances_through_an_agent_restart(site
     site.await_event(large, "Xid 31")
 
     # Hopper comes back from a reboot with no instance, and with MIG mode off.
-    before = set(all_standing())
+    # An idle one is not made again, such as that of a deleted pod's container on another card.
+    staying = [assigned(site.current(one)) for one in (*pods, large) if one not in on_a]
+    before = {device["device"] for one in staying for (device,) in one.values()}
     site.agent.kill()
     for card in cards.values():
         destroy_all(card)

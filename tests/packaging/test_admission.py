@@ -11,7 +11,7 @@ import trustme
 import yaml
 
 from gpubus.pods.hami import is_assignment_annotation
-from gpubus_allocator.stand_ins.manifests import TEMPLATE, PodTemplate, holder
+from gpubus_allocator.stand_ins.manifests import TEMPLATE, PodTemplate, card_stand_in
 from tests.packaging import chart
 from tests.packaging.chart import NAMESPACE
 from tests.rig import wait_until
@@ -120,14 +120,18 @@ def test_who_may_write_assignment_annotations(api, route):
             "bindings": ("POST", api.path("Binding"), binding),
         }[route]
         guarded = {"someone": is_assignment_annotation(key), HAMI: key == RECORD, ALLOCATOR: False}
+        if route == "create":
+            del guarded[ALLOCATOR]  # It may create only stand-ins.
         for user, refused in guarded.items():
             message = try_as(api, user, *call)
             assert "only gpubus's allocator" in message if refused else not message, (user, key)
 
 
 def test_an_assigned_pod_can_change_in_all_but_its_assignment(api):
-    assigned = pod(name="assigned", annotations={RECORD: "given"})
-    api.request("POST", api.path("Pod"), assigned, headers=as_allocator())
+    api.create(pod(name="assigned"))
+    assigned = {"metadata": {"annotations": {RECORD: "given"}}}
+    headers = as_allocator() | {"Content-Type": "application/merge-patch+json"}
+    api.request("PATCH", api.path("Pod", "assigned"), assigned, headers=headers)
 
     def patch(metadata):
         return try_as(api, "someone", "PATCH", api.path("Pod", "assigned"), {"metadata": metadata})
@@ -185,7 +189,7 @@ def test_the_allocator_makes_and_deletes_only_harmless_stand_ins(api):
         return refusal(api.request, method, api.path("Pod", name, namespace), body, headers=headers)
 
     template = msgspec.convert(api.get("PodTemplate", TEMPLATE, NAMESPACE), PodTemplate)
-    made = holder(template, "holder", "node", "nvidia.com/gpu")
+    made = card_stand_in(template, "stand-in", "node", "nvidia.com/gpu")
     (container,) = made["spec"]["containers"]
     for change in (
         {"hostPID": True},
@@ -199,7 +203,7 @@ def test_the_allocator_makes_and_deletes_only_harmless_stand_ins(api):
     api.create(pod(name="other", namespace=NAMESPACE))
     assert "only stand-ins" in send("DELETE", {}, "other")
     assert not send("POST", made)
-    assert not send("DELETE", {}, "holder")
+    assert not send("DELETE", {}, "stand-in")
 
 
 def test_the_job_is_idempotent_under_its_own_role_and_logs_no_secret(api, gpubus):
