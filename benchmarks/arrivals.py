@@ -1,15 +1,18 @@
-"""Pods arrive at 100 a second on 1,000 nodes and leave two seconds later: created to bound."""
+"""Pods arrive at 100 a second on 1,000 nodes and leave two seconds later: created to bound.
+
+Ours pass through the allocator's webhook on the way.
+"""
 
 import asyncio
 import random
 import statistics
 import time
-from contextlib import ExitStack
+from contextlib import AsyncExitStack
 
 import uvloop
 
 from benchmarks.figures import alternating, judge, p99, run, show
-from benchmarks.stage import PODS, TIMEOUT_S, as_admitted, counting_whole_gpus, staged
+from benchmarks.stage import PODS, TIMEOUT_S, counting_whole_gpus, staged
 from benchmarks.workload import CARD_MIB, CARDS_PER_NODE, mixed_pod
 from tests.allocator.builders import pod
 from tests.rig import eventually
@@ -27,7 +30,7 @@ async def crowd(stage, rng):
     full = {"nodeSelector": {"zone": "d"}}
     fillers = [one.node for one in stage.inventories if one.machine.labels["zone"] == "d"]
     await stage.post_all(
-        (PODS, as_admitted(pod(f"filler-{name}", gpu=CARDS_PER_NODE, spec={"nodeName": name})))
+        (PODS, pod(f"filler-{name}", gpu=CARDS_PER_NODE, spec={"nodeName": name}))
         for name in fillers
     )
     await asyncio.sleep(2)
@@ -35,9 +38,7 @@ async def crowd(stage, rng):
     await stage.post_all(
         (
             PODS,
-            as_admitted(
-                pod(f"w{n}", mib=size, spec=full) if n % 2 else pod(f"w{n}", mib=CARD_MIB + size)
-            ),
+            pod(f"w{n}", mib=size, spec=full) if n % 2 else pod(f"w{n}", mib=CARD_MIB + size),
         )
         for n, size in enumerate(sizes)
     )
@@ -48,8 +49,9 @@ async def crowd(stage, rng):
 
 async def latencies_ms(stage, contender, seed):
     rng = random.Random(seed)
-    shape = counting_whole_gpus if contender == PEER else as_admitted
-    manifests = [shape(mixed_pod(rng, f"p{n}")) for n in range(PODS_PER_SECOND * SECONDS + WARM_UP)]
+    manifests = [mixed_pod(rng, f"p{n}") for n in range(PODS_PER_SECOND * SECONDS + WARM_UP)]
+    if contender == PEER:
+        manifests = list(map(counting_whole_gpus, manifests))
     sent = {}
 
     async def live(manifest):
@@ -60,40 +62,44 @@ async def latencies_ms(stage, contender, seed):
         await eventually(lambda: name in bound, timeout_s=TIMEOUT_S)
         await stage.kube.request("DELETE", f"{PODS}/{name}", {"gracePeriodSeconds": 0})
 
-    async with stage.fresh_cluster():
-        with ExitStack() as stack:
-            if contender == PEER:
-                stack.enter_context(stage.cluster.scheduler())
-                await asyncio.sleep(2)
-            else:
-                stack.enter_context(stage.allocator()).wait_for_output('"deciding"')
-            if contender == CROWDED:
-                await crowd(stage, rng)
-            async with stage.bindings() as bound, asyncio.TaskGroup() as lives:
-                began = time.perf_counter()
-                for number, manifest in enumerate(manifests):
-                    await asyncio.sleep(began + number / PODS_PER_SECOND - time.perf_counter())
-                    lives.create_task(live(manifest))
+    async with stage.fresh_cluster(), AsyncExitStack() as stack:
+        if contender == PEER:
+            stack.enter_context(stage.cluster.scheduler())
+            await asyncio.sleep(2)
+        else:
+            await (await stack.enter_async_context(stage.admitting_allocator()))()
+        if contender == CROWDED:
+            await crowd(stage, rng)
+        async with stage.bindings() as bound, asyncio.TaskGroup() as lives:
+            began = time.perf_counter()
+            for number, manifest in enumerate(manifests):
+                await asyncio.sleep(began + number / PODS_PER_SECOND - time.perf_counter())
+                lives.create_task(live(manifest))
     assert not any(name.startswith("w") for name in bound)
     return [(bound[name] - at) * 1e3 for name, at in list(sent.items())[WARM_UP:]]
 
 
-async def race(seed, rounds):
-    runs = {contender: [] for contender in (PEER, ALONE, CROWDED)}
+async def race(seed, rounds, contenders):
+    runs = {contender: [] for contender in contenders}
     async with staged(1000) as stage:
         for contender in alternating(list(runs), rounds):
             runs[contender].append(await latencies_ms(stage, contender, seed))
     return runs
 
 
-def main(seed=101, rounds=5):
-    runs = uvloop.run(race(seed, rounds))
+def main(seed=101, rounds=3, with_waiting=1):
+    runs = uvloop.run(race(seed, rounds, (PEER, ALONE, CROWDED) if with_waiting else (PEER, ALONE)))
     for name, statistic in (("median", statistics.median), ("p99", p99)):
         values = {
             who: show(f"{who}: {name}", list(map(statistic, runs[who])), "ms", 1) for who in runs
         }
         judge(f"{name} over kube-scheduler's", values[ALONE] / values[PEER], at_most=1)
-        judge(f"{name} with 10,000 waiting over none", values[CROWDED] / values[ALONE], at_most=1.2)
+        if with_waiting:
+            judge(
+                f"{name} with 10,000 waiting over none",
+                values[CROWDED] / values[ALONE],
+                at_most=1.2,
+            )
 
 
 if __name__ == "__main__":

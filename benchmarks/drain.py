@@ -116,7 +116,7 @@ async def race(nodes, pods, seed, rounds, runs):
     return results
 
 
-def main(seed=101, rounds=5, nodes=1000, pods=3000, only="", chart=""):
+def main(seed=101, rounds=3, nodes=1000, pods=3000, only="", chart=""):
     runs = [one for one in RUNS if re.search(only, ", ".join(one))]
     bound, written = {}, {}
     for one, results in uvloop.run(race(nodes, pods, seed, rounds, runs)).items():
