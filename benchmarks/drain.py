@@ -7,6 +7,7 @@ come through the allocator's webhook.
 import asyncio
 import random
 import re
+import sys
 import time
 from contextlib import AsyncExitStack
 
@@ -99,7 +100,8 @@ async def drain(stage, mix, who, manifests, seed):
                 await lead()
             await eventually(lambda: len(bound) == pods, timeout_s=TIMEOUT_S)
             ended = await stage.quiet(writes)
-        stage.verify(pods, annotated=ours)
+        if who != BARE:  # It looks at no node's room.
+            stage.verify(pods, annotated=ours)
     # Through kube-scheduler, the allocator writes before the first Binding.
     first = began if (mix, who) == (ATTACHED, OURS) else min(bound.values())
     return pods / (max(bound.values()) - first), pods / (ended - first)
@@ -113,6 +115,8 @@ async def race(nodes, pods, seed, rounds, runs):
                 rng = random.Random(seed)
                 manifests = [MIXES[mix](rng, number) for number in range(pods)]
                 results[mix, who].append(await drain(stage, mix, who, manifests, seed))
+                to_binding, to_write = results[mix, who][-1]
+                print(f"{mix}, {who}: {to_write:.0f} ({to_binding:.0f})", file=sys.stderr)
     return results
 
 

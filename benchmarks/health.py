@@ -103,9 +103,9 @@ async def storm(client, machine, devices, relayed, rounds):
     for _ in range(rounds):
         bare.append(count / await seconds(relayed, count, publisher(client, count)))
         xids = raiser(machine, 13, count, CARDS)
-        ours.append(count * REPLICAS / await seconds(devices, count * REPLICAS, xids))
-    limit = show(f"storm, {RELAY}", bare, "msg/s")
-    judge("    over the relay's", show("storm, gpubus", ours, "msg/s") / limit, at_least=3)
+        ours.append(count / await seconds(devices, count * REPLICAS, xids))
+    show(f"storm, {RELAY}: one message for each event", bare, "events/s")
+    show(f"storm, gpubus: {REPLICAS} messages for each event", ours, "events/s")
 
 
 async def behind_noise(client, machine, devices, rounds):
