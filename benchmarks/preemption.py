@@ -26,7 +26,7 @@ from tests.allocator.builders import DEFAULTS, NAMES, candidate, pod, typed
 from tests.allocator.story import member, ranked
 from tests.rig import eventually
 
-OURS, PEER = "gpubus", "kube-scheduler"
+OURS, PEER, BARE = "gpubus", "kube-scheduler", "bare calls"
 GANG, SINGLES, AT_ONCE, WAITING = 512, 30, 200, 10_000
 
 
@@ -117,23 +117,43 @@ def whole_card(name, priority_class, **spec):
     return pod(name, gpu=1, spec=spec)
 
 
+async def replace_blindly(stage, name, victim, node):
+    """The limit: the three requests that any preemption needs, with no watch and no decision."""
+    send = stage.kube.request
+    eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": victim}}
+    await send("POST", PODS, whole_card(name, "urgent"))
+    await send("POST", f"{PODS}/{victim}/eviction", eviction)
+    binding = {"metadata": {"name": name}, "target": {"name": node}}
+    await send("POST", f"{PODS}/{name}/binding", binding)
+
+
 async def waits_ms(stage, who):
     """From creation to Binding: the median of single pods, and the last of many at once."""
     async with stage.fresh_cluster(), AsyncExitStack() as stack:
         await stage.post_all(priority_classes())
         if who == OURS:
             await (await stack.enter_async_context(stage.admitting_allocator()))()
-        else:
+        elif who == PEER:
             stack.enter_context(stage.cluster.scheduler())
         bound = await stack.enter_async_context(stage.bindings())
         cards = CARDS_PER_NODE * len(stage.inventories)
-        await stage.post_all((PODS, whole_card(f"batch-{n}", "batch")) for n in range(cards))
+        nodes = [one.node for one in stage.inventories for _ in range(CARDS_PER_NODE)]
+        presets = [{"nodeName": node} if who == BARE else {} for node in nodes]
+        await stage.post_all(
+            (PODS, whole_card(f"batch-{n}", "batch", **preset)) for n, preset in enumerate(presets)
+        )
+        victims = ((f"batch-{n}", node) for n, node in enumerate(nodes))
         await eventually(lambda: len(bound) == cards, timeout_s=TIMEOUT_S)
         await stage.quiet()
 
         async def urgent(*names):
             began = time.perf_counter()
-            await stage.post_all((PODS, whole_card(name, "urgent")) for name in names)
+            if who == BARE:
+                await asyncio.gather(
+                    *(replace_blindly(stage, one, *next(victims)) for one in names)
+                )
+            else:
+                await stage.post_all((PODS, whole_card(name, "urgent")) for name in names)
             await eventually(lambda: bound.keys() >= {*names}, timeout_s=TIMEOUT_S)
             await asyncio.sleep(0.1)
             return (max(bound[name] for name in names) - began) * 1e3
@@ -145,19 +165,21 @@ async def waits_ms(stage, who):
 
 
 async def race(nodes, rounds):
-    runs = {OURS: [], PEER: []}
+    runs = {OURS: [], PEER: [], BARE: []}
     async with staged(nodes) as stage:
         for who in alternating(list(runs), rounds):
             runs[who].append(await waits_ms(stage, who))
     return runs
 
 
-def main(seed=101, rounds=3, nodes=5000, race_nodes=500):
+def main(seed=101, rounds=3, nodes=5000, race_nodes=200):
     if nodes:
         core(nodes, seed, rounds)
     runs = uvloop.run(race(race_nodes, rounds)) if race_nodes else {}
     for part, what in enumerate(("one urgent pod", f"{AT_ONCE} at once") if runs else ()):
-        ours, peer = (show(f"{what}, {who}", [r[part] for r in runs[who]], "ms", 1) for who in runs)
+        ours, peer, _ = (
+            show(f"{what}, {who}", [r[part] for r in runs[who]], "ms", 1) for who in runs
+        )
         judge("times as fast as kube-scheduler", peer / ours, at_least=2)
     for who, results in runs.items():
         show(f"victims beyond one for each pod, {who}", [one[2] for one in results], "pods")
