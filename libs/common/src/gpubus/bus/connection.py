@@ -137,9 +137,13 @@ class Bus:
             with suppress(*BUS_ERRORS):
                 await subscription.unsubscribe()
 
+    @property
+    def user(self) -> str | None:
+        return self._settings.nats_user
+
     async def create_streams(self, *, update: bool = False) -> None:
         """Creates those that are missing, unless this login must leave that to others."""
-        if not may_create_streams(self._settings.nats_user):
+        if not may_create_streams(self.user):
             return
         for stream in STREAMS:
             config = StreamConfig(

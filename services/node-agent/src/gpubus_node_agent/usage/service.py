@@ -15,6 +15,7 @@ from gpubus.protocol import subjects
 from gpubus.protocol.allocator import BookedCard
 from gpubus.protocol.messages import BadMessageError, encode
 from gpubus.protocol.usage import NodeUsage, UsageCall
+from gpubus.roles import AGENT
 from gpubus.runtime.tasks import together
 from gpubus_node_agent.node import Node
 from gpubus_node_agent.usage import bookings
@@ -101,7 +102,8 @@ class UsageService:
         self, bus: Bus, nodes: Sequence[Node]
     ) -> dict[str, list[BookedCard]] | None:
         """A simulated node without a kubelet has no other way to learn of its pods."""
-        if nodes[0].inventory.delivery.mode == "none":
+        may_ask = bus.user != AGENT.name  # That login must not see other nodes' pods.
+        if may_ask and nodes[0].inventory.delivery.mode == "none":
             with suppress(UserError, BadMessageError, *BUS_ERRORS):
                 bus.require_connection()
                 return await read_booked_cards(bus, nodes[0].name if len(nodes) == 1 else None)
