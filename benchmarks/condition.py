@@ -19,19 +19,22 @@ FAULTS_PER_ROUND = 150
 
 
 async def race(rounds):
-    seen = asyncio.Queue()
+    seen, names = asyncio.Queue(), set()
 
     def note(node):
-        if find_condition(node.status.conditions, "GPUUnhealthy") or node.metadata.labels.get(
-            "bare"
-        ):
+        """Once for each node, since a lost card also raises the condition for a reboot."""
+        marked = find_condition(node.status.conditions, "GPUUnhealthy")
+        if (marked or node.metadata.labels.get("bare")) and node.metadata.name not in names:
+            names.add(node.metadata.name)
             seen.put_nowait(time.perf_counter())
 
     async def timed_ms(cause):
         await asyncio.sleep(0.02)
         began = time.perf_counter()
         await cause
-        return (await seen.get() - began) * 1e3
+        seen_at = await seen.get()
+        assert seen_at > began
+        return (seen_at - began) * 1e3
 
     runs = {"a bare patch of the Node: the limit": [], "gpubus": []}
     async with (
