@@ -220,7 +220,7 @@ async def staged(nodes):
         yield stage
 
 
-def as_admitted(manifest, scheduler="gpubus"):
+def as_admitted(manifest):
     """The pod as our webhook would have stored it."""
     spec = admit(typed(manifest), _EMPTY).spec
     written = {
@@ -230,7 +230,7 @@ def as_admitted(manifest, scheduler="gpubus"):
             ("initContainers", spec.init_containers),
         )
     }
-    return manifest | {"spec": manifest["spec"] | written | {"schedulerName": scheduler}}
+    return manifest | {"spec": manifest["spec"] | written | {"schedulerName": "gpubus"}}
 
 
 def counting_whole_gpus(manifest):
